@@ -1,0 +1,25 @@
+"""How the guard speaks up about itself without harming the run."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+
+from leakguard.errors import LeakWarning
+from leakguard.wording import plain
+
+log = logging.getLogger("leakguard")
+
+
+def caution(message: str) -> None:
+    """Warn, and never raise, even where warnings are errors."""
+    try:
+        warnings.warn(message, LeakWarning, stacklevel=2)
+    except LeakWarning:
+        log.warning(message)
+
+
+def turned_off(part: str, error: BaseException) -> None:
+    """Say that a part of the guard failed and that training goes on without it."""
+    log.debug("%s failed", part, exc_info=error)
+    caution(plain(f"LeakGuard: {part} is off for this run ({type(error).__name__}: {error}). Training goes on."))

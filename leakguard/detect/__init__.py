@@ -1,0 +1,1 @@
+"""Stage 2: functions of numbers that say whether memory grows, and for how long it will last."""

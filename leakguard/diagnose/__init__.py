@@ -1,0 +1,1 @@
+"""Stage 3: find the holder, the line and the cause of growth."""

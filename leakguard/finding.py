@@ -1,0 +1,145 @@
+"""One bug, as plain values, and its message."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from leakguard.wording import count, duration, plain, size
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}   {self.text}".rstrip()
+
+
+@dataclass(frozen=True)
+class Mitigation:
+    """What the guard did about a finding, and what it measured afterwards."""
+
+    applied: tuple[str, ...]
+    freed_bytes: int
+    cured: bool | None
+    """`None` until enough steps have passed to tell."""
+
+    def __str__(self) -> str:
+        if not self.applied:
+            return "none of the allowed mitigations is safe for this cause; growth goes on"
+        outcome = {None: "", True: "; growth has stopped, but the bug is still there", False: "; growth goes on"}
+        return f"{', '.join(self.applied)} gave back {size(self.freed_bytes)}{outcome[self.cured]}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of memory growth. `str()` gives the message and `to_dict()` plain JSON."""
+
+    cause: str
+    signal: str
+    title: str
+    fingerprint: str
+    step: int = 0
+    rank: int = 0
+    ranks: tuple[int, ...] = ()
+    """Every rank that reported this fingerprint; `rank` is the one whose figures these are."""
+    holder: str | None = None
+    scope: str | None = None
+    """The function or module that the holder's first name belongs to."""
+    stored_at: Site | None = None
+    created_at: Site | None = None
+    growth: dict[str, float] = field(default_factory=dict)
+    """Bytes a step by place: `host`, `workers`, `cuda:0`."""
+    nodes_per_step: float | None = None
+    handles_per_step: float | None = None
+    steps_to_oom: int | None = None
+    minutes_to_oom: float | None = None
+    limit: str | None = None
+    """The limit that the forecast is against."""
+    threshold: str | None = None
+    """The user's threshold that was crossed, in words."""
+    fix: str | None = None
+    notes: tuple[str, ...] = ()
+    mitigation: Mitigation | None = None
+
+    @property
+    def bytes_per_step(self) -> float | None:
+        return sum(self.growth.values()) if self.growth else None
+
+    def to_dict(self) -> dict[str, Any]:
+        data = asdict(self)
+        for name, site in (("stored", self.stored_at), ("created", self.created_at)):
+            data[f"{name}_at"] = site and {"file": site.file, "line": site.line}
+            data[f"{name}_source"] = site and site.text
+        if self.mitigation:
+            data["mitigation"]["applied"] = list(self.mitigation.applied)
+        ranks = list(self.ranks or [self.rank])
+        return {**data, "ranks": ranks, "notes": list(self.notes), "bytes_per_step": self.bytes_per_step}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Finding:
+        """The inverse of `to_dict`. Keys that it does not know are passed over."""
+        values = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        for name in ("stored", "created"):
+            if site := data.get(f"{name}_at"):
+                values[f"{name}_at"] = Site(site["file"], site["line"], data.get(f"{name}_source") or "")
+        if done := data.get("mitigation"):
+            values["mitigation"] = Mitigation(tuple(done["applied"]), done["freed_bytes"], done["cured"])
+        return cls(**{**values, "ranks": tuple(data.get("ranks", ())), "notes": tuple(data.get("notes", ()))})
+
+    def __str__(self) -> str:
+        head = plain(f"LeakGuard: {self.title} (step {self.step:,}, {self.where()})")
+        return "\n".join([head, *(f"  {label:10} {plain(str(text))}" for label, text in self._rows() if text)])
+
+    def where(self) -> str:
+        """`rank 1`, or `ranks 0, 1`."""
+        ranks = self.ranks or (self.rank,)
+        more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+        return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+
+    def _rows(self) -> Iterator[tuple[str, object]]:
+        yield "held by", f"{self.holder}   (in {self.scope})" if self.holder and self.scope else self.holder
+        yield "stored at", self.stored_at
+        yield "created at", self.created_at if self.created_at != self.stored_at else None
+        yield "growth", "; ".join(filter(None, [self._rate(), self._forecast()]))
+        yield "threshold", self.threshold
+        yield "mitigation", self.mitigation
+        yield "fix", self.fix
+        for note in self.notes:
+            yield "note", note
+
+    def _rate(self) -> str:
+        parts = [f"{count(self.nodes_per_step)} nodes"] if self.nodes_per_step else []
+        parts += [f"{count(self.handles_per_step)} handles"] if self.handles_per_step else []
+        places = {"host": "host memory", "workers": "worker memory"}
+        parts += [f"{size(rate)} of {places.get(place, place)}" for place, rate in self.growth.items()]
+        return f"{' and '.join(parts)} a step" if parts else ""
+
+    def _forecast(self) -> str:
+        if self.steps_to_oom is None:
+            return ""
+        time = "" if self.minutes_to_oom is None else f" ({duration(self.minutes_to_oom)})"
+        return f"{self.limit or 'memory'} runs out in about {int(float(f'{self.steps_to_oom:.2g}')):,} steps{time}"
+
+
+def fingerprint(*identity: str | None) -> str:
+    """A short name for a bug, made only of what is the same in every step, rank and run."""
+    return hashlib.sha256("\0".join(part or "" for part in identity).encode(errors="replace")).hexdigest()[:12]
+
+
+def merge(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding per fingerprint, with the figures of the first and the ranks of all."""
+    merged: dict[str, Finding] = {}
+    for finding in findings:
+        first = merged.get(finding.fingerprint, finding)
+        ranks = {*(first.ranks or [first.rank]), *(finding.ranks or [finding.rank])}
+        merged[finding.fingerprint] = replace(first, ranks=tuple(sorted(ranks)))
+    return list(merged.values())

@@ -1,0 +1,1 @@
+"""Thin layers that feed the guard from a framework or a loop. No other package knows a framework."""

@@ -1,0 +1,2 @@
+def lightning_callbacks() -> list[object]:
+    return []

@@ -1,0 +1,1 @@
+"""Where samples and findings go: TensorBoard, the run record and the terminal."""

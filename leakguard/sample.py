@@ -1,0 +1,75 @@
+"""The names of everything the guard measures, and their TensorBoard tags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+Sample = dict[str, float]
+"""Readings by name, in bytes or counts. What could not be measured is left out."""
+
+
+@dataclass(frozen=True)
+class Gauge:
+    in_bytes: bool
+    family: str
+    """The resource measured. Gauges of one family see the same leak."""
+
+
+SIGNALS = {
+    "device_allocated": Gauge(True, "device"),
+    "device_reserved": Gauge(True, "device"),
+    "device_peak": Gauge(True, "device"),
+    "device_driver": Gauge(True, "device"),
+    "host_rss": Gauge(True, "host"),
+    "host_heap": Gauge(True, "host"),
+    "host_pinned": Gauge(True, "host"),
+    "worker_memory": Gauge(True, "workers"),
+    "autograd_nodes": Gauge(False, "graph"),
+    "open_files": Gauge(False, "files"),
+}
+"""The gauges that take thresholds."""
+
+DRAWN = {
+    **SIGNALS,
+    "device_fragmentation": Gauge(False, "device"),  # share of reserved memory in free splinters, 0 to 1
+    "device_retries": Gauge(False, "device"),
+    "autograd_nodes_created": Gauge(False, "graph"),  # per step
+    "host_limit": Gauge(True, "host"),
+    "host_forward": Gauge(True, "host"),  # what each part of the step adds
+    "host_backward": Gauge(True, "host"),
+    "host_rest": Gauge(True, "host"),
+    "device_forward": Gauge(True, "device"),
+    "device_backward": Gauge(True, "device"),
+    "device_rest": Gauge(True, "device"),
+    "mitigation_freed": Gauge(True, "host"),  # running total, host and device together
+}
+"""The gauges that reach TensorBoard and the run record. A sample may hold more, for the guard's own use."""
+
+
+def tag(name: str, prefix: str = "leakguard") -> str:
+    return f"{prefix}/{name}_mib" if DRAWN[name].in_bytes else f"{prefix}/{name}"
+
+
+def scalars(sample: Sample, prefix: str = "leakguard") -> dict[str, float]:
+    """The drawn part of a sample, by tag, with bytes as MiB."""
+    return {
+        tag(name, prefix): value / MIB if DRAWN[name].in_bytes else float(value)
+        for name, value in sample.items()
+        if name in DRAWN
+    }
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """One limit that can end the run, and how much of it is taken now."""
+
+    name: str
+    """As shown to the user: `cgroup limit`, `RAM`, `cuda:0`."""
+    capacity: float
+    used: float
+
+    @property
+    def headroom(self) -> float:
+        return max(0.0, self.capacity - self.used)

@@ -1,0 +1,31 @@
+"""Numbers and foreign text as they appear in messages."""
+
+from __future__ import annotations
+
+
+def size(n_bytes: float) -> str:
+    """`1.5 MiB`."""
+    value = float(n_bytes)
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(value) < 1024:
+            return f"{value:.0f} {unit}" if unit == "B" or abs(value) >= 100 else f"{value:.1f} {unit}"
+        value /= 1024
+    return f"{value:.1f} TiB"
+
+
+def count(value: float) -> str:
+    """`1,204`, or `0.25` for a small fraction."""
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
+
+
+def duration(minutes: float) -> str:
+    if minutes < 1:
+        return "under a minute"
+    if minutes < 120:
+        return f"{minutes:.0f} min"
+    return f"{minutes / 60:.0f} h" if minutes < 48 * 60 else f"{minutes / 1440:,.0f} days"
+
+
+def plain(text: str) -> str:
+    """One line of text with control characters spelled out, so that no terminal acts on them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
