@@ -1,0 +1,18 @@
+"""Settings: what they are, and reading them from keywords, mappings and YAML files."""
+
+from leakguard.config.load import ConfigSource, load_config
+from leakguard.config.model import Action, Config, Fallback, Mitigation, Settings
+from leakguard.config.thresholds import Threshold
+from leakguard.config.units import Share
+
+__all__ = [
+    "Action",
+    "Config",
+    "ConfigSource",
+    "Fallback",
+    "Mitigation",
+    "Settings",
+    "Share",
+    "Threshold",
+    "load_config",
+]

@@ -1,0 +1,100 @@
+"""From a file, mapping or keywords to a `Config`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from leakguard.config.entries import Entry, complaint, shown
+from leakguard.config.files import read_text
+from leakguard.config.model import Config
+from leakguard.config.parse import parse
+from leakguard.config.sections import Section, find_sections
+from leakguard.config.thresholds import merge_thresholds
+from leakguard.config.values import is_unset, literal
+from leakguard.errors import ConfigError
+from leakguard.wording import plain
+
+# The mapping comes first: LightningCLI tries these in order, and would make a path of anything.
+ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | Config | None
+
+_MAX_CHAIN = 8  # of configs that each name another through `config`
+
+
+def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
+    """Read the settings in `source`, then apply the keywords that are not `None`.
+
+    `source` holds the settings themselves, or is a larger config with a `leakguard` section, a LightningCLI
+    callback or a Hydra node. Keywords replace its values; thresholds merge by signal and key.
+    Anything wrong raises `ConfigError`.
+
+    >>> load_config({"leakguard": {"action": "raise", "warmup_steps": 5}}, action="log").action
+    'log'
+    """
+    return _overridden(_load(source, folder="", chain=0), overrides)
+
+
+def _load(source: object, folder: str, chain: int) -> Config:
+    if source is None:
+        return Config()
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = _located(os.fsdecode(source), folder)
+        return _from_mapping(_read(path), os.path.dirname(path), chain)
+    if isinstance(source, Mapping):
+        return _from_mapping(source, folder, chain)
+    raise complaint(None, f"config is {shown(source)}: expected the path of a YAML file, a mapping or a Config")
+
+
+def _located(path: str, folder: str) -> str:
+    """The working directory comes first, as it does when Lightning or Hydra builds the guard from the same file."""
+    if not path:
+        raise ConfigError("config is '': expected the path of a YAML file")
+    path = os.path.expanduser(path)
+    beside = os.path.join(folder, path)
+    return beside if not os.path.exists(path) and os.path.exists(beside) else path
+
+
+def _read(path: str) -> Mapping[Any, Any]:
+    tree = parse(read_text(path), path)
+    if tree is None:
+        return {}
+    if not isinstance(tree, Mapping):
+        raise ConfigError(plain(f"{path}: expected lines such as 'action: warn', but the file holds {shown(tree)}"))
+    return tree
+
+
+def _from_mapping(root: Mapping[Any, Any], folder: str, chain: int) -> Config:
+    (first_path, first), *others = find_sections(root)
+    config = _from_section(first, folder, chain)
+    for path, other in others:
+        if _from_section(other, folder, chain) != config:
+            raise complaint(root, f"LeakGuard is set up differently at {first_path} and at {path}; keep one")
+    return config
+
+
+def _from_section(section: Section, folder: str, chain: int) -> Config:
+    base = Config() if section.base is None else _base(section.base, folder, chain)
+    return _overridden(base, section.settings)
+
+
+def _base(given: Entry, folder: str, chain: int) -> Config:
+    if is_unset(given.value):
+        return Config()
+    if chain >= _MAX_CHAIN:
+        raise given.refused(f"configs name each other in a circle, or more than {_MAX_CHAIN} deep")
+    if isinstance(given.value, str):
+        if not os.path.exists(_located(given.read(literal), folder)):
+            raise given.refused("the settings file does not exist")
+    elif not isinstance(given.value, os.PathLike | Mapping | Config):
+        raise given.refused("expected the path of a YAML file, or settings")
+    return _load(given.value, folder, chain + 1)
+
+
+def _overridden(base: Config, settings: Mapping[str, Any]) -> Config:
+    over = Config(**settings)
+    changes = {name: getattr(over, name) for name in over.model_fields_set}
+    changes["thresholds"] = merge_thresholds(base.thresholds, over.thresholds)
+    return base.model_copy(update=changes)

@@ -1,0 +1,103 @@
+"""The settings, their defaults and their types."""
+
+# Annotations are evaluated here, because LightningCLI reads those of `Settings` at run time.
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from leakguard.config import units, values
+from leakguard.config.entries import entries
+from leakguard.config.thresholds import Threshold, read_thresholds
+from leakguard.errors import ConfigError
+
+Action = Literal["log", "warn", "raise", "stop", "mitigate"]
+Fallback = Literal["log", "warn", "raise", "stop"]
+Mitigation = Literal["gc", "empty_cache", "malloc_trim", "clear_frames", "clear_ctx", "detach_spent", "detach_stale"]
+
+_SAFE_MITIGATIONS = tuple(name for name in get_args(Mitigation) if name != "detach_stale")
+
+
+def _read(reader: Callable[..., object], *args: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: reader(value, *args))
+
+
+def _optional(reader: Callable[..., object], *args: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: None if values.is_unset(value) else reader(value, *args))
+
+
+class Config(BaseModel):
+    """Checked, frozen settings. A keyword that is `None` takes its default; a bad one raises `ConfigError`.
+
+    >>> Config(action="raise", thresholds={"host_rss": {"growth": "1 KiB"}}).thresholds["host_rss"].growth
+    1024.0
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    enabled: Annotated[bool, _read(values.switch)] = True
+    action: Annotated[Action, _read(values.choice, get_args(Action))] = "warn"
+    mitigations: Annotated[tuple[Mitigation, ...], _read(values.choices, get_args(Mitigation))] = _SAFE_MITIGATIONS
+    if_mitigation_fails: Annotated[Fallback, _read(values.choice, get_args(Fallback))] = "warn"
+    warmup_steps: Annotated[int, _read(units.whole, 0)] = 20
+    thresholds: Annotated[dict[str, Threshold], _read(read_thresholds)] = {}
+    ignore: Annotated[tuple[str, ...], _read(values.patterns)] = ()
+    """Holder patterns or fingerprints."""
+    auto_detect: Annotated[bool | None, _optional(values.switch)] = None
+    """The guard's own judgement. `None`: on, except for a resource that has a threshold."""
+    log_every: Annotated[int | None, _optional(units.whole, 1)] = None
+    """Steps between logged points. `None`: the framework's own cadence."""
+    sync_every: Annotated[int, _read(units.whole, 1)] = 20
+    """Steps between the ranks' looks at each other's findings."""
+    stop_steps_before_oom: Annotated[int, _read(units.whole, 0)] = 0
+    """Whatever the action, stop when memory is forecast to run out within this many steps. 0: never."""
+    checkpoint_dir: Annotated[str | None, _optional(values.folder)] = None
+    """Where Lightning's `stop` checkpoint goes. `None`: the logger's folder, else the Trainer's root."""
+    oom_snapshot: Annotated[str | None, _optional(values.folder)] = None
+    """The folder for a CUDA allocator snapshot on out-of-memory. `None`: no snapshot."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        given = entries(settings, type(self).model_fields)
+        try:
+            super().__init__(**{name: entry.value for name, entry in given.items() if entry.value is not None})
+        except ValidationError as invalid:
+            first = invalid.errors()[0]
+            cause = first.get("ctx", {}).get("error", first["msg"])
+            if isinstance(cause, ConfigError):  # from inside `thresholds`, which knows the place better
+                raise cause from None
+            raise given[str(first["loc"][0])].refused(cause) from None
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.to_dict(), sort_keys=True))
+
+    @property
+    def can_end_run(self) -> bool:
+        """Whether the guard may end training, so that ranks have to agree."""
+        last_resort = self.if_mitigation_fails if self.action == "mitigate" else self.action
+        return last_resort in ("raise", "stop") or self.stop_steps_before_oom > 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON primitives that load back to an equal `Config`."""
+        plain = {name: list(value) if isinstance(value, tuple) else value for name, value in self}
+        return plain | {"thresholds": {signal: bounds.to_dict() for signal, bounds in self.thresholds.items()}}
+
+
+class Settings(TypedDict, total=False):
+    """Every setting of `Config` as a keyword, in the forms that it may be given in. `None` means not given."""
+
+    enabled: bool | None
+    action: str | None
+    mitigations: Sequence[str] | str | None
+    if_mitigation_fails: str | None
+    warmup_steps: int | None
+    thresholds: Mapping[str, Any] | None
+    ignore: Sequence[str | int] | str | None  # LightningCLI reads an all-digit fingerprint as an int
+    auto_detect: bool | None
+    log_every: int | None
+    sync_every: int | None
+    stop_steps_before_oom: int | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    oom_snapshot: str | os.PathLike[str] | None

@@ -1,0 +1,79 @@
+"""Thresholds: the user's own bounds on a signal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from leakguard.config import units
+from leakguard.config.entries import Entry, entries
+from leakguard.config.units import Share
+from leakguard.config.values import is_unset
+from leakguard.sample import SIGNALS
+
+_KEYS = ("per_step", "growth", "limit")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Bounds on one signal, in bytes or counts. They are checked when a `Config` is made of them."""
+
+    per_step: float | None = None
+    """A sustained rate."""
+    growth: float | None = None
+    """Counted from the end of warm-up."""
+    limit: float | Share | None = None
+    """Absolute, or a share of the capacity."""
+
+    def to_dict(self) -> dict[str, float | str]:
+        """The bounds that are set, as JSON primitives."""
+        return {key: str(bound) if isinstance(bound, Share) else bound for key, bound in _bounds(self).items()}
+
+
+def _bounds(threshold: Threshold) -> dict[str, Any]:
+    return {key: bound for key in _KEYS if (bound := getattr(threshold, key)) is not None}
+
+
+def read_thresholds(value: object) -> dict[str, Threshold]:
+    if is_unset(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise ValueError("expected bounds by signal, such as {host_rss: {growth: 4 GiB}}")
+    read = {signal: _threshold(signal, given) for signal, given in entries(value, SIGNALS, "thresholds").items()}
+    # An empty one must not count as set: that would turn the guard's own judgement off.
+    return {signal: threshold for signal, threshold in read.items() if threshold != Threshold()}
+
+
+def merge_thresholds(base: Mapping[str, Threshold], over: Mapping[str, Threshold]) -> dict[str, Threshold]:
+    changed = {signal: replace(base.get(signal, Threshold()), **_bounds(new)) for signal, new in over.items()}
+    return {**base, **changed}
+
+
+def _threshold(signal: str, given: Entry) -> Threshold:
+    if is_unset(given.value):
+        return Threshold()
+    typed = _bounds(given.value) if isinstance(given.value, Threshold) else given.value
+    if not isinstance(typed, Mapping):
+        raise given.refused("say which bound this is, as in {per_step: ...}, {growth: ...} or {limit: ...}")
+    bounds: dict[str, Any] = {
+        key: bound.read(partial(_bound, signal, key))
+        for key, bound in entries(typed, _KEYS, given.path).items()
+        if not is_unset(bound.value)
+    }
+    return Threshold(**bounds)
+
+
+def _bound(signal: str, key: str, value: object) -> float | Share:
+    has_capacity = signal != "autograd_nodes"
+    if units.is_share(value):
+        if not has_capacity:
+            raise ValueError(f"{signal} has no capacity to take a percentage of; write a count")
+        if key != "limit":
+            raise ValueError("only limit takes a percentage; write an amount")
+        return units.share(value)
+    amount = units.size(value) if SIGNALS[signal].in_bytes else units.count(value)
+    if key == "limit" and has_capacity and 0 < amount < 1:
+        raise ValueError(f"a bare number is an amount, not a share; did you mean '{Share(amount)}'?")
+    return amount
