@@ -1,0 +1,242 @@
+"""The accelerator's allocator: CUDA (and ROCm), XPU or MPS.
+
+Only the allocator's own counters are read until it shows memory on a device. Anything else could put a context,
+hundreds of MiB, on a device that the run does not use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Any
+
+import torch
+
+from leakguard.sample import Ceiling, Sample
+
+_CALLS_PER_DISCOVERY = 32
+_SIGNALS = (
+    *("device_allocated", "device_reserved", "device_peak"),
+    *("device_fragmentation", "device_retries", "host_pinned"),
+)
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_OUT_OF_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|MPS backend out of memory"
+    r"|(CUDA|HIP)( driver)?( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
+)
+
+
+def _expandable_segments() -> bool:
+    settings = next((os.environ[name] for name in _ALLOCATOR_SETTINGS if name in os.environ), "")
+    return "expandable_segments:True" in settings.replace(" ", "")
+
+
+def _pinned_names() -> tuple[str, ...]:
+    """The statistics that can stand for pinned memory, best first."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 13):
+        return ("active_bytes",)
+    # Older counts of bytes in use miss the blocks freed after an asynchronous copy, so they rise for ever in a
+    # healthy run. Take all that the allocator owns, cache included, under either of the names it has had.
+    return ("reserved_bytes", "allocated_bytes")
+
+
+class _CachingAllocator:
+    """CUDA or XPU, whose functions and statistics have the same shape."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._api: Any = getattr(torch, kind)
+        self._indices: list[int] = []
+        self._calls_left = 0
+        self._readable = hasattr(self._api, "memory_stats_as_nested_dict")
+        self._expandable = _expandable_segments()
+        self._pinned_names = _pinned_names()
+
+    def exists(self) -> bool:
+        return bool(self._api.device_count())
+
+    def active(self) -> bool:
+        return self._readable and self._api.is_initialized()  # false in a forked child
+
+    def _backend(self) -> str:
+        return str(self._api.get_allocator_backend()) if self._kind == "cuda" else "native"
+
+    def _stats(self, index: int) -> Any:
+        return self._api.memory_stats_as_nested_dict(index)
+
+    def _in_use(self) -> list[int]:
+        """Devices that have had reserved memory. One stays listed after `empty_cache`, as its context stays."""
+        self._calls_left -= 1
+        if self._calls_left <= 0 or not self._indices:
+            self._calls_left = _CALLS_PER_DISCOVERY
+            try:
+                self._indices = [
+                    index
+                    for index in range(self._api.device_count())
+                    if index in self._indices or self._stats(index)["reserved_bytes"]["all"]["current"]
+                ]
+            except RuntimeError as error:
+                if self._backend() != "pluggable" and "getDeviceStats" not in str(error):
+                    raise
+                self._readable, self._indices = False, []
+        return self._indices
+
+    def devices(self) -> list[str]:
+        return [f"{self._kind}:{index}" for index in self._in_use()]
+
+    def allocated(self) -> float | None:
+        sizes = [self._stats(index)["allocated_bytes"]["all"]["current"] for index in self._in_use()]
+        return sum(sizes) if sizes else None
+
+    def read(self) -> Sample:
+        stats = [self._stats(index) for index in self._in_use()]
+        sample = self._pinned() if self._readable else {}
+        if not stats:
+            return sample
+
+        def total(name: str, metric: str = "current") -> int:
+            return sum(device[name]["all"][metric] for device in stats)
+
+        sample["device_allocated"] = total("allocated_bytes")
+        sample["device_reserved"] = reserved = total("reserved_bytes")
+        sample["device_peak"] = total("allocated_bytes", "peak")
+        if self._kind == "cuda" and self._backend() == "native":
+            sample["device_retries"] = sum(device["num_alloc_retries"] for device in stats)
+            # Expandable segments are not counted as segments, which also shows those turned on from code.
+            if reserved and total("segment") and not self._expandable:
+                sample["device_fragmentation"] = total("inactive_split_bytes") / reserved
+        return sample
+
+    def _pinned(self) -> Sample:
+        stats: dict[str, Any] = getattr(self._api, "host_memory_stats_as_nested_dict", dict)()
+        name = next((name for name in self._pinned_names if name in stats), None)
+        return {"host_pinned": stats[name]["current"]} if name else {}
+
+    def ceilings(self) -> list[Ceiling]:
+        return [self._ceiling(index) for index in self._in_use()]
+
+    def _ceiling(self, index: int) -> Ceiling:
+        stats = self._stats(index)
+        total, outside = self._api.get_device_properties(index).total_memory, 0
+        if hasattr(self._api, "mem_get_info") and not self._capturing(index):
+            with contextlib.suppress(RuntimeError):  # some Intel GPUs cannot tell their free memory
+                free, total = self._api.mem_get_info(index)
+                outside = max(0, total - free - stats["reserved_bytes"]["all"]["current"])
+        capacity = total * getattr(self._api, "get_per_process_memory_fraction", lambda index: 1.0)(index)
+        # The fraction caps the allocator alone, so memory outside it first fills the rest of the device.
+        used = stats["allocated_bytes"]["all"]["current"] + max(0, outside - (total - capacity))
+        return Ceiling(f"{self._kind}:{index}", capacity, used)
+
+    def _capturing(self, index: int) -> bool:
+        with self._api.device(index):
+            return bool(getattr(self._api, "is_current_stream_capturing", bool)())
+
+    def empty_cache(self) -> None:
+        indices = self._in_use()
+        if indices and not any(self._capturing(index) for index in indices):
+            with self._api.device(indices[0]):  # empties every device, but needs a context on the current one
+                self._api.empty_cache()
+
+    def absent(self) -> dict[str, str]:
+        backend = self._backend()
+        if not hasattr(self._api, "memory_stats_as_nested_dict"):
+            return dict.fromkeys(_SIGNALS, "XPU statistics need torch 2.5")
+        if backend == "pluggable" or not self._readable:
+            return dict.fromkeys(_SIGNALS, "a pluggable allocator keeps no statistics")
+        reasons = {}
+        if self._kind != "cuda" or backend != "native":
+            name = backend if self._kind == "cuda" else "XPU"
+            reasons = dict.fromkeys(("device_fragmentation", "device_retries"), f"not counted by {name}")
+        elif self._expandable:
+            reasons["device_fragmentation"] = "not counted with expandable segments"
+        if not hasattr(self._api, "host_memory_stats_as_nested_dict"):
+            reasons["host_pinned"] = "needs torch 2.7" if self._kind == "cuda" else "not counted by XPU"
+        return reasons
+
+
+class _Mps:
+    """Apple's GPU, which gives two counters and has no `is_initialized`."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._used = False
+
+    def exists(self) -> bool:
+        return bool(torch.backends.mps.is_available())
+
+    def active(self) -> bool:
+        if not self.exists() or self._pid != os.getpid():  # Metal cannot be used after a fork
+            return False
+        self._used = self._used or torch.mps.current_allocated_memory() > 0
+        return self._used
+
+    def devices(self) -> list[str]:
+        return ["mps:0"]
+
+    def allocated(self) -> float:
+        return torch.mps.current_allocated_memory()
+
+    def read(self) -> Sample:
+        return {"device_allocated": self.allocated(), "device_driver": torch.mps.driver_allocated_memory()}
+
+    def ceilings(self) -> list[Ceiling]:
+        if not hasattr(torch.mps, "recommended_max_memory"):  # before torch 2.5
+            return []
+        return [Ceiling("mps:0", torch.mps.recommended_max_memory(), self.allocated())]
+
+    def empty_cache(self) -> None:
+        torch.mps.empty_cache()
+
+    def absent(self) -> dict[str, str]:
+        return {name: "not counted by MPS" for name in _SIGNALS if name != "device_allocated"}
+
+
+class DeviceProbe:
+    """Allocator statistics summed over the devices in use, and nothing until there is one."""
+
+    def __init__(self) -> None:
+        self._allocators = (_CachingAllocator("cuda"), _CachingAllocator("xpu"), _Mps())
+
+    def _active(self) -> _CachingAllocator | _Mps | None:
+        for allocator in self._allocators:
+            if allocator.active():
+                return allocator
+        return None
+
+    def read(self) -> Sample:
+        return allocator.read() if (allocator := self._active()) else {}
+
+    def allocated(self) -> float | None:
+        """`device_allocated` alone."""
+        return allocator.allocated() if (allocator := self._active()) else None
+
+    def devices(self) -> list[str]:
+        """The devices in use, such as `["cuda:0"]`."""
+        return allocator.devices() if (allocator := self._active()) else []
+
+    def ceilings(self) -> list[Ceiling]:
+        """One for each device in use. Its headroom is what tensors could still get, cached blocks included."""
+        return allocator.ceilings() if (allocator := self._active()) else []
+
+    def absent(self) -> dict[str, str]:
+        for allocator in self._allocators:
+            if allocator.exists():
+                return allocator.absent()
+        return dict.fromkeys(_SIGNALS, "no accelerator")
+
+    def close(self) -> None:
+        pass
+
+
+def empty_cache() -> None:
+    """Give the allocator's unused blocks back to the driver. Does nothing during graph capture."""
+    if allocator := DeviceProbe()._active():
+        allocator.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation, on the host or on a device."""
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None

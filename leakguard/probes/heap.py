@@ -1,0 +1,107 @@
+"""Bytes in use on the C heap: far steadier than RSS, which also counts what malloc keeps for later."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from leakguard.probes.host import RssProbe
+from leakguard.sample import MIB, Sample
+
+# Freeing a block of up to 32 MiB would raise glibc's mmap threshold for the rest of the run.
+# The pages are never touched, so the size costs nothing.
+_TEST_BYTES = 40 * MIB
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+def _c_function(name: str, result: Any, *arguments: Any, library: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
+    """A function of the process's C library, or None. A library object of our own keeps the types private."""
+    function = getattr(library(None), name, None) if sys.platform == "linux" else None
+    if function is not None:
+        function.restype, function.argtypes = result, arguments
+    return function
+
+
+@functools.cache
+def _mallinfo2() -> Any:
+    # PyDLL keeps the GIL. Winning it back from a busy thread takes far longer than the call.
+    return _c_function("mallinfo2", _Mallinfo2, library=ctypes.PyDLL)
+
+
+def _heap_bytes() -> int:
+    info = _mallinfo2()()
+    return int(info.uordblks + info.hblkhd)
+
+
+def _shows(allocate: Callable[[int], object], free: Callable[[Any], object] = lambda block: None) -> bool:
+    for _ in range(3):  # another thread may free as much at the same moment
+        before = _heap_bytes()
+        block = allocate(_TEST_BYTES)
+        grown = _heap_bytes() - before
+        free(block)
+        del block
+        if grown > _TEST_BYTES // 2:
+            return True
+    return False
+
+
+@functools.cache
+def _self_test() -> tuple[bool, str | None]:
+    """Whether mallinfo2 sees tensors and, if a preloaded allocator is why not, the reason."""
+    if _mallinfo2() is None:
+        return False, None
+    # A bare storage bypasses the default device, dispatch modes and deterministic filling.
+    if _shows(torch.UntypedStorage):
+        return True, None
+    if _shows(_c_function("malloc", ctypes.c_void_p, ctypes.c_size_t), _c_function("free", None, ctypes.c_void_p)):
+        return False, None  # this torch has mimalloc built in, which the user cannot change
+    preloaded = os.environ.get("LD_PRELOAD")
+    return False, "another allocator replaces glibc's malloc" + (f" (LD_PRELOAD={preloaded})" if preloaded else "")
+
+
+def trim() -> None:
+    """Give the heap's free pages back to the system, where the C library can."""
+    malloc_trim = _c_function("malloc_trim", ctypes.c_int, ctypes.c_size_t)
+    if malloc_trim is not None:
+        malloc_trim(0)
+
+
+class HeapProbe:
+    """`host_heap`. A read walks malloc's free lists, so it slows down as the heap fragments."""
+
+    exact: bool
+    """False where mallinfo2 is missing or blind to tensors, and anonymous RSS stands in."""
+    blinded: str | None
+    """Why, if mallinfo2 exists but a preloaded allocator bypasses it."""
+
+    def __init__(self) -> None:
+        self.exact, self.blinded = _self_test()
+        self._rss = None if self.exact else RssProbe()
+
+    def in_use(self) -> float:
+        return _heap_bytes() if self._rss is None else self._rss.read()["host_anon"]
+
+    def read(self) -> Sample:
+        return {"host_heap": self.in_use()}
+
+    def absent(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        if self._rss is not None:
+            self._rss.close()

@@ -1,0 +1,81 @@
+"""This process's resident memory, open files and Python blocks."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import psutil
+
+from leakguard.probes import procfs
+from leakguard.probes.procfs import PAGE_BYTES
+from leakguard.sample import Sample
+
+OWN_FDS = "/proc/self/fd"
+
+
+def portable_memory(pid: int) -> tuple[int, int]:
+    """Resident and anonymous bytes through psutil.
+
+    Windows gives private committed bytes for the second. macOS cannot tell them apart cheaply and gives RSS twice.
+    """
+    info = psutil.Process(pid).memory_info()
+    return info.rss, getattr(info, "private", info.rss - getattr(info, "shared", 0))
+
+
+class RssProbe:
+    """`host_rss`, and `host_anon`: the part of it that is neither a mapped file nor shared memory."""
+
+    def __init__(self) -> None:
+        self._statm = procfs.KeptFile(procfs.OWN_STATM) if os.path.exists(procfs.OWN_STATM) else None
+
+    def read(self) -> Sample:
+        if self._statm is None:
+            rss, anon = portable_memory(os.getpid())
+        else:
+            pages = self._statm.read().split(None, 3)
+            rss = int(pages[1]) * PAGE_BYTES
+            anon = rss - int(pages[2]) * PAGE_BYTES
+        return {"host_rss": rss, "host_anon": anon}
+
+    def absent(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        if self._statm is not None:
+            self._statm.close()
+
+
+class FilesProbe:
+    """`open_files`: descriptors of every kind, or handles on Windows."""
+
+    def __init__(self) -> None:
+        self._has_proc = os.path.isdir(OWN_FDS)
+
+    def read(self) -> Sample:
+        if self._has_proc:
+            # Linux gives the count as the size from 6.2 on, and 0 before. A listing sees its own descriptor.
+            return {"open_files": os.stat(OWN_FDS).st_size or len(os.listdir(OWN_FDS)) - 1}
+        if sys.platform == "win32":
+            return {"open_files": psutil.Process().num_handles()}
+        return {"open_files": psutil.Process().num_fds()}
+
+    def absent(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+
+class BlocksProbe:
+    """`python_blocks`: the small objects that Python keeps in its own arenas, which `host_heap` does not see."""
+
+    def read(self) -> Sample:
+        blocks = sys.getallocatedblocks()
+        return {"python_blocks": blocks} if blocks else {}
+
+    def absent(self) -> dict[str, str]:
+        return {} if sys.getallocatedblocks() else {"python_blocks": "Python's own allocator is turned off"}
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,77 @@
+"""The limits of the host that can end a run. `root` is where /proc and /sys are found."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import psutil
+
+from leakguard.probes import procfs
+from leakguard.probes.cgroup import cgroup_ceiling
+from leakguard.sample import KIB, Ceiling, Sample
+
+
+def _soft_limit(name: str) -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    soft, _ = resource.getrlimit(getattr(resource, name))
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def _ram(root: str) -> Ceiling:
+    meminfo = procfs.read_if_present(os.path.join(root, "proc/meminfo"))
+    total, available = procfs.field(meminfo, b"MemTotal:"), procfs.field(meminfo, b"MemAvailable:")
+    if total and available:
+        return Ceiling("RAM", total * KIB, (total - available) * KIB)
+    memory = psutil.virtual_memory()
+    return Ceiling("RAM", memory.total, memory.total - memory.available)
+
+
+def _physical_ceilings(root: str) -> list[Ceiling]:
+    cgroup = cgroup_ceiling(root)
+    return [_ram(root)] if cgroup is None else [cgroup, _ram(root)]
+
+
+def host_ceilings(root: str = "/") -> list[Ceiling]:
+    """The cgroup limit, RAM, and on Linux `ulimit -v` and `ulimit -d`: those that are set."""
+    ceilings = _physical_ceilings(root)
+    address_space, data = _soft_limit("RLIMIT_AS"), _soft_limit("RLIMIT_DATA")
+    if (address_space or data) and (text := procfs.read_if_present(procfs.OWN_STATM)):
+        statm = procfs.Statm.parse(text)
+        if address_space:
+            ceilings.append(Ceiling("the address-space limit", address_space, statm.virtual))
+        if data:
+            ceilings.append(Ceiling("the data limit", data, statm.data))
+    return ceilings
+
+
+def file_ceiling(open_files: float) -> Ceiling | None:
+    """`ulimit -n`, or None where there is no such limit."""
+    limit = _soft_limit("RLIMIT_NOFILE")
+    return None if limit is None else Ceiling("the open-file limit", limit, open_files)
+
+
+class LimitsProbe:
+    """`host_limit`, the smaller of the cgroup limit and RAM, and `host_used` of the one with less headroom.
+
+    `host_used` counts every process under that limit: workers and other ranks too.
+    """
+
+    def __init__(self, root: str = "/") -> None:
+        self._root = root
+
+    def read(self) -> Sample:
+        ceilings = _physical_ceilings(self._root)
+        return {
+            "host_limit": min(ceiling.capacity for ceiling in ceilings),
+            "host_used": min(ceilings, key=lambda ceiling: ceiling.headroom).used,
+        }
+
+    def absent(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,151 @@
+"""The memory of this process's multiprocessing children, which are usually DataLoader workers.
+
+A forked worker's anonymous RSS includes every page it inherited. Its private memory is that less the pages it
+still shares, and only a walk of its page tables (`smaps_rollup`, milliseconds) finds those. Workers started
+together inherit the same pages and treat them alike, so one of each cohort is walked on behalf of the rest.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from leakguard.probes import procfs
+from leakguard.probes.host import portable_memory
+from leakguard.sample import KIB, Sample
+
+_SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty): +(\d+)")
+_COHORT_TICKS = 50  # half a second: a loader starts its workers back to back
+_COHORT_SIZE_RATIO = 1.25
+
+
+@dataclass
+class _Cohort:
+    """Workers that seem to belong to one loader. The first one stands for all."""
+
+    pids: list[int]
+    shared_bytes: float = 0.0
+    measured_pid: int | None = None
+
+
+def _children() -> dict[int, str]:
+    """The start method of each child by pid. `active_children()` would reap the ones that have ended."""
+    methods = {}
+    for child in tuple(multiprocessing.process._children):  # type: ignore[attr-defined]
+        popen = child._popen
+        # After a bare os.fork() the set still lists the parent's children.
+        if popen is not None and popen.returncode is None and child._parent_pid == os.getpid():
+            methods[popen.pid] = getattr(popen, "method", "spawn")
+    return methods
+
+
+def _anon_bytes(pid: int, has_proc: bool) -> int:
+    """0 if the process has ended, whether or not it has been reaped."""
+    if has_proc:
+        text = procfs.read_if_present(f"/proc/{pid}/statm")
+        return procfs.Statm.parse(text).anon if text else 0
+    try:
+        return portable_memory(pid)[1]
+    except (psutil.NoSuchProcess, psutil.AccessDenied):
+        return 0
+
+
+def _start_ticks(pid: int) -> int:
+    fields = procfs.read_if_present(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return int(fields[19]) if fields else 0
+
+
+def _shared_bytes(pid: int, siblings: int) -> float | None:
+    """The anonymous memory that a worker still shares, given how many were forked from its parent."""
+    text = procfs.read_if_present(f"/proc/{pid}/smaps_rollup") or procfs.read_if_present(f"/proc/{pid}/smaps")
+    sizes: dict[bytes, int] = {}
+    for name, kib in _SMAPS_FIELD.findall(text):
+        sizes[name] = sizes.get(name, 0) + int(kib) * KIB
+    if not (anon := sizes.get(b"Anonymous")):
+        return None
+    if b"Pss_Anon" in sizes:
+        # A page shared by the parent and n workers counts 1/(n+1) towards Pss_Anon and a private one counts in
+        # full. Unlike Private_Dirty, this is not moved by batches in shared memory or by newly written files.
+        return min(anon, (anon - sizes[b"Pss_Anon"]) * (siblings + 1) / siblings)
+    return max(0, anon - sizes[b"Private_Dirty"])  # before Linux 5.3
+
+
+def _new_cohorts(pids: set[int], methods: dict[int, str], anon: dict[int, int]) -> list[_Cohort]:
+    """Split newly seen workers wherever the start method, start time or size suggests another loader."""
+    cohorts: list[_Cohort] = []
+    last_ticks = last_pid = 0
+    for ticks, pid in sorted((_start_ticks(pid), pid) for pid in pids):
+        if (
+            cohorts
+            and methods[pid] == methods[last_pid]
+            and ticks - last_ticks <= _COHORT_TICKS
+            and 1 / _COHORT_SIZE_RATIO <= anon[pid] / anon[last_pid] <= _COHORT_SIZE_RATIO
+        ):
+            cohorts[-1].pids.append(pid)
+        else:
+            cohorts.append(_Cohort([pid]))
+        last_ticks, last_pid = ticks, pid
+    return cohorts
+
+
+class WorkersProbe:
+    """Totals over the live workers, and nothing when there are none.
+
+    `worker_memory` is private memory: it rises with a cache and with copy-on-read. `worker_anon` is anonymous RSS:
+    it rises with a cache only. `worker_identity` changes when the set of workers does.
+    """
+
+    def __init__(self) -> None:
+        self._has_proc = os.path.exists(procfs.OWN_STATM)
+        self._cohorts: list[_Cohort] = []
+        self._turn = 0
+
+    def read(self) -> Sample:
+        methods = _children()
+        anon = {pid: size for pid in methods if (size := _anon_bytes(pid, self._has_proc)) > 0}
+        if not anon:
+            self._cohorts = []
+            return {}
+        sample: Sample = {
+            "worker_anon": sum(anon.values()),
+            "worker_count": len(anon),
+            "worker_identity": hash(tuple(sorted(anon))) % 2**53,  # exact as a float
+        }
+        # A spawned worker inherits nothing, so it needs no walk.
+        forked = {pid: methods[pid] for pid in anon if self._has_proc and methods[pid] != "spawn"}
+        self._regroup(forked, anon)
+        if self._measure(forked):
+            shared = sum(min(anon[pid], cohort.shared_bytes) for cohort in self._cohorts for pid in cohort.pids)
+            sample["worker_memory"] = sample["worker_anon"] - shared
+        return sample
+
+    def _regroup(self, forked: dict[int, str], anon: dict[int, int]) -> None:
+        new = set(forked)
+        for cohort in self._cohorts:
+            cohort.pids = [pid for pid in cohort.pids if pid in forked]
+            new.difference_update(cohort.pids)
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.pids] + _new_cohorts(new, forked, anon)
+
+    def _measure(self, forked: dict[int, str]) -> bool:
+        """Walk the cohorts not yet measured, or else the next in turn. False if a worker ended meanwhile."""
+        if not self._cohorts:
+            return True
+        self._turn = (self._turn + 1) % len(self._cohorts)
+        unmeasured = [cohort for cohort in self._cohorts if cohort.measured_pid != cohort.pids[0]]
+        for cohort in unmeasured or [self._cohorts[self._turn]]:
+            pid = cohort.pids[0]
+            shared = _shared_bytes(pid, siblings=list(forked.values()).count(forked[pid]))
+            if shared is None:
+                return False
+            cohort.shared_bytes, cohort.measured_pid = shared, pid
+        return True
+
+    def absent(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:
+        self._cohorts = []
