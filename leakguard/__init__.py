@@ -1,0 +1,57 @@
+"""LeakGuard: the memory-leak guard for PyTorch training.
+
+Names load on first use, so that importing the package loads neither torch nor a framework.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from leakguard.errors import ConfigError, LeakError, LeakWarning
+from leakguard.finding import Finding
+from leakguard.version import __version__
+
+if TYPE_CHECKING:
+    from leakguard.config import Config
+    from leakguard.diagnose.why import why_alive
+    from leakguard.integrations.lightning import LeakGuard
+    from leakguard.integrations.loop import watch
+    from leakguard.recovery import recover_from_oom
+    from leakguard.testing import assert_no_leak
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Finding",
+    "LeakError",
+    "LeakGuard",
+    "LeakWarning",
+    "__version__",
+    "assert_no_leak",
+    "recover_from_oom",
+    "watch",
+    "why_alive",
+]
+
+_HOMES = {
+    "Config": "config",
+    "LeakGuard": "integrations.lightning",
+    "assert_no_leak": "testing",
+    "recover_from_oom": "recovery",
+    "watch": "integrations.loop",
+    "why_alive": "diagnose.why",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return importlib.import_module("leakguard.integrations")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leakguard' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"leakguard.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from leakguard.errors import LeakWarning
 from leakguard.wording import plain
 
 log = logging.getLogger("leakguard")
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def warn(message: str) -> None:
+    # No line of the user's is at fault for the warning itself, and one of ours would only be noise under it.
+    warnings.warn_explicit(message, LeakWarning, "leakguard", 0)
+
 
 def caution(message: str) -> None:
     """Warn, and never raise, even where warnings are errors."""
     try:
-        warnings.warn(message, LeakWarning, stacklevel=2)
+        warn(message)
     except LeakWarning:
         log.warning(message)
 
@@ -23,3 +33,23 @@ def turned_off(part: str, error: BaseException) -> None:
     """Say that a part of the guard failed and that training goes on without it."""
     log.debug("%s failed", part, exc_info=error)
     caution(plain(f"LeakGuard: {part} is off for this run ({type(error).__name__}: {error}). Training goes on."))
+
+
+class Fuse:
+    """Runs one part of the guard until it first fails."""
+
+    def __init__(self, part: str) -> None:
+        self.blown = False
+        self._part = part
+
+    def __call__(self, work: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
+        if self.blown:
+            return None
+        try:
+            return work(*args, **kwargs)
+        except LeakWarning:
+            raise  # a finding, which the user's warning filter has made an error
+        except Exception as error:
+            self.blown = True
+            turned_off(self._part, error)
+            return None

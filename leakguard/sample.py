@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+BYTES_PER_BLOCK = 64
+"""The usual size of a small Python object, which the C allocator never sees."""
 
 Sample = dict[str, float]
 """Readings by name, in bytes or counts. What could not be measured is left out."""
@@ -69,7 +72,23 @@ class Ceiling:
     """As shown to the user: `cgroup limit`, `RAM`, `cuda:0`."""
     capacity: float
     used: float
+    per_process: bool = False
+    """Whether workers and other ranks are outside it."""
 
     @property
     def headroom(self) -> float:
         return max(0.0, self.capacity - self.used)
+
+
+@dataclass(frozen=True)
+class Room:
+    """The limits in force, by what fills them."""
+
+    host: Sequence[Ceiling] = ()
+    devices: Sequence[Ceiling] = ()
+    files: Sequence[Ceiling] = ()
+
+    def headroom(self, place: str) -> float:
+        """Bytes left on a device such as `cuda:0`, or else on the host."""
+        ceilings = [c for c in self.devices if c.name == place] or self.host
+        return min((ceiling.headroom for ceiling in ceilings), default=float("inf"))

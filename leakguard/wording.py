@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 
 def size(n_bytes: float) -> str:
     """`1.5 MiB`."""
@@ -24,6 +26,11 @@ def duration(minutes: float) -> str:
     if minutes < 120:
         return f"{minutes:.0f} min"
     return f"{minutes / 60:.0f} h" if minutes < 48 * 60 else f"{minutes / 1440:,.0f} days"
+
+
+def holdings(holders: Iterable[tuple[str, Mapping[str, float]]]) -> str:
+    """`model 1.2 GiB, cache[] 300 MiB`."""
+    return ", ".join(f"{name} {size(sum(sizes.values()))}" for name, sizes in holders)
 
 
 def plain(text: str) -> str:

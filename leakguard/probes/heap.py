@@ -82,7 +82,7 @@ def trim() -> None:
 
 
 class HeapProbe:
-    """`host_heap`. A read walks malloc's free lists, so it slows down as the heap fragments."""
+    """`host_heap`, and `heap_free` where it is exact. A read slows down as the heap fragments."""
 
     exact: bool
     """False where mallinfo2 is missing or blind to tensors, and anonymous RSS stands in."""
@@ -97,7 +97,10 @@ class HeapProbe:
         return _heap_bytes() if self._rss is None else self._rss.read()["host_anon"]
 
     def read(self) -> Sample:
-        return {"host_heap": self.in_use()}
+        if self._rss is not None:
+            return {"host_heap": self.in_use()}
+        info = _mallinfo2()()
+        return {"host_heap": info.uordblks + info.hblkhd, "heap_free": info.fordblks}
 
     def absent(self) -> dict[str, str]:
         return {}

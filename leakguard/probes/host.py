@@ -24,7 +24,7 @@ def portable_memory(pid: int) -> tuple[int, int]:
 
 
 class RssProbe:
-    """`host_rss`, and `host_anon`: the part of it that is neither a mapped file nor shared memory."""
+    """`host_rss`, `host_anon` (the part that is neither a mapped file nor shared memory) and `host_virtual`."""
 
     def __init__(self) -> None:
         self._statm = procfs.KeptFile(procfs.OWN_STATM) if os.path.exists(procfs.OWN_STATM) else None
@@ -32,11 +32,10 @@ class RssProbe:
     def read(self) -> Sample:
         if self._statm is None:
             rss, anon = portable_memory(os.getpid())
-        else:
-            pages = self._statm.read().split(None, 3)
-            rss = int(pages[1]) * PAGE_BYTES
-            anon = rss - int(pages[2]) * PAGE_BYTES
-        return {"host_rss": rss, "host_anon": anon}
+            return {"host_rss": rss, "host_anon": anon}
+        virtual, resident, shared, _ = self._statm.read().split(None, 3)
+        rss = int(resident) * PAGE_BYTES
+        return {"host_rss": rss, "host_anon": rss - int(shared) * PAGE_BYTES, "host_virtual": int(virtual) * PAGE_BYTES}
 
     def absent(self) -> dict[str, str]:
         return {}

@@ -42,9 +42,9 @@ def host_ceilings(root: str = "/") -> list[Ceiling]:
     if (address_space or data) and (text := procfs.read_if_present(procfs.OWN_STATM)):
         statm = procfs.Statm.parse(text)
         if address_space:
-            ceilings.append(Ceiling("the address-space limit", address_space, statm.virtual))
+            ceilings.append(Ceiling("the address-space limit", address_space, statm.virtual, per_process=True))
         if data:
-            ceilings.append(Ceiling("the data limit", data, statm.data))
+            ceilings.append(Ceiling("the data limit", data, statm.data, per_process=True))
     return ceilings
 
 

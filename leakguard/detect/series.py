@@ -1,0 +1,40 @@
+"""A signal's history in bounded memory."""
+
+from __future__ import annotations
+
+import bisect
+
+_POINTS_PER_AGE = 24
+
+
+class Series:
+    """Recent samples as they came, and older ones thinned to their floor, the more so the older."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.values: list[float] = []
+        self._thin_at = 256
+
+    def add(self, step: int, value: float) -> None:
+        self.steps.append(step)
+        self.values.append(value)
+        if len(self.steps) >= self._thin_at:
+            self._thin()
+
+    def since(self, step: int) -> tuple[list[int], list[float]]:
+        first = bisect.bisect_left(self.steps, step)
+        return self.steps[first:], self.values[first:]
+
+    def _thin(self) -> None:
+        now = self.steps[-1]
+        steps, values = self.steps[:1], self.values[:1]
+        bucket_end = -1.0
+        for step, value in zip(self.steps[1:], self.values[1:], strict=True):
+            if step >= bucket_end:
+                steps.append(step)
+                values.append(value)
+                bucket_end = step + (now - step) / _POINTS_PER_AGE
+            elif value < values[-1]:
+                steps[-1], values[-1] = step, value
+        self.steps, self.values = steps, values
+        self._thin_at = max(256, len(steps) + 128)

@@ -1,0 +1,76 @@
+"""Tells garbage from a leak by collecting it, and owns up when the collector was not keeping up."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from leakguard.diagnose import survey
+from leakguard.diagnose.situation import Lead, Situation
+from leakguard.diagnose.weigh import HOST
+from leakguard.finding import Finding, fingerprint
+from leakguard.probes.sampler import Sampler
+from leakguard.sample import GIB, MIB
+from leakguard.wording import size
+
+_LEAST_OLD_TENSORS = 48 * MIB
+
+
+@dataclass(frozen=True)
+class Collection:
+    step: int = -1
+    freed: float = 0
+    freed_old: float = 0
+    """The part that had outlived the frequent, young collections."""
+    freed_on_device: float = 0
+    nodes: float = 0
+    files: float = 0
+
+
+def collect(step: int, sampler: Sampler) -> Collection:
+    if survey.heap_is_too_large():
+        return Collection(step)
+    before = sampler.in_use()
+    gc.collect(1)
+    middle = sampler.in_use()
+    gc.collect()
+    after = sampler.in_use()
+    return Collection(
+        step,
+        freed=before.bytes - after.bytes,
+        freed_old=middle.bytes - after.bytes,
+        freed_on_device=before.device - after.device,
+        nodes=before.nodes - after.nodes,
+        files=before.files - after.files,
+    )
+
+
+def outlived(lead: Lead, collection: Collection, now: Situation) -> bool:
+    """Whether growth with no holder was mostly still there after the collection."""
+    trend = now.trends[lead.signal]
+    steps = collection.step - trend.since
+    if steps < 0.25 * trend.steps:
+        return False
+    counted = {"autograd_nodes": collection.nodes, "open_files": collection.files}.get(lead.signal)
+    if counted is not None:
+        return counted < 0.4 * trend.rate * steps
+    return collection.freed < 0.4 * (lead.finding.bytes_per_step or 0) * steps
+
+
+def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> Lead | None:
+    """A lead if there was too much garbage: of tensors, whose size the collector cannot see, or of anything."""
+    lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
+    device = next((place for place in lead.finding.growth if place != HOST), HOST)
+    room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
+    of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
+    if not of_tensors and collection.freed < min(GIB, 0.1 * room):
+        return None
+    finding = lead.finding
+    if finding.holder is None:
+        title = "reference cycles pile up faster than the garbage collector frees them"
+        fix = "break the cycle, or call gc.collect() every few steps"
+        identity = fingerprint("garbage")
+        finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
+    note = f"a collection freed {size(collection.freed)}, which was waiting for a rare full one"
+    return replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)

@@ -1,0 +1,89 @@
+"""Takes censuses: of the user's variables and, when those do not explain the growth, of everything else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from leakguard.diagnose import cycles, profile, source, survey, workers
+from leakguard.diagnose.census import Census
+from leakguard.diagnose.docket import Docket
+from leakguard.diagnose.edges import TRACEBACK
+from leakguard.diagnose.paths import Search
+from leakguard.diagnose.quiet import hands_off
+from leakguard.diagnose.roots import Named, Path, Roots
+from leakguard.diagnose.suspects import Shape, Suspect
+from leakguard.probes.clock import Clock
+
+_MOST_ADOPTED = 16
+_MOST_PROFILES = 16
+_SEARCH_SECONDS = 0.4
+
+
+class Searcher:
+    def __init__(self, named: Named, clock: Clock) -> None:
+        self.roots = Roots(named)
+        self.docket = Docket(clock)
+        self.loaders: workers.Loaders | None = None
+        self.finished = True
+        """Whether the latest census saw everything."""
+        self.largest: list[tuple[str, dict[str, float]]] = []
+        self.strays: list[int] = []
+        """The ids of containers outside the user's variables that have grown, and have no name yet."""
+        self._lengths: dict[int, int] = {}
+        self._nameless: set[int] = set()
+
+    def census(self, wide: bool, of_loaders: bool) -> list[Suspect]:
+        """Returns the new suspects."""
+        with hands_off():
+            census = Census().count(self.roots.collect())
+            self.largest = [(str(path), sizes) for path, sizes in census.largest()]
+            self.finished = census.finished and not (wide and survey.heap_is_too_large())
+            wide = wide and self.finished
+            if wide:
+                self._survey(census)
+            if of_loaders and self.loaders is None:
+                self.loaders = workers.inspect(census.loaders)
+            new = self.docket.update(census, wide)
+            self._describe(self.docket.growing(), census)
+            source.forget()
+            return new
+
+    def name_strays(self) -> bool:
+        """Find the paths to the growing containers, and make them roots. Says whether any was found."""
+        wanted, self.strays = set(self.strays), []
+        with hands_off():
+            search = Search(wanted, self.roots.collect(), _SEARCH_SECONDS)
+        self._nameless |= wanted
+        paths = {route.path for route in search.routes.values() if route.in_library and route.path.labels} - set(self.roots.adopted)
+        self.roots.adopted += sorted(paths, key=str)[: _MOST_ADOPTED - len(self.roots.adopted)]
+        return bool(paths)
+
+    def rest(self) -> None:
+        """Give back the memory of the last census."""
+        self.docket.forget_census()
+        self._lengths = {}
+
+    def _survey(self, census: Census) -> None:
+        everything = survey.Survey(census.seen)
+        lengths = everything.container_lengths()
+        grown = {key: size - self._lengths[key] for key, size in lengths.items() if size > self._lengths.get(key, size)}
+        self._lengths = lengths
+        if len(self._nameless) < 8 * _MOST_ADOPTED:
+            self.strays = sorted(grown.keys() - self._nameless, key=grown.__getitem__, reverse=True)[:_MOST_ADOPTED]
+        for roots in everything.unreached():
+            census.count(roots)
+
+    def _describe(self, suspects: Iterable[Suspect], census: Census) -> None:
+        waiting = [s for s in suspects if s.established and s.profile is None and s.path in census.branches]
+        for suspect in sorted(waiting, key=lambda each: -each.bytes_per_step)[:_MOST_PROFILES]:
+            described = (cycles if suspect.unreached else profile).describe(suspect.path, census)
+            suspect.profile = replace(described, value=suspect.latest.value, targets=_targets(suspect, census))
+
+
+def _targets(suspect: Suspect, census: Census) -> tuple[Path, ...]:
+    if suspect.shape is Shape.CHAIN:
+        return (suspect.path,)
+    below = census.below(suspect.path)
+    errors = [b.path.upto(len(b.path.labels) - 1) for b in below if b.path.labels[-1:] == (TRACEBACK,)]
+    return tuple(errors or [branch.path for branch in below if branch.heads])[:_MOST_PROFILES]

@@ -1,0 +1,74 @@
+"""Tells the user's code from libraries."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from types import ModuleType
+from typing import Any
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_LIBRARY_FOLDERS = (_OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
+_LIBRARY_PARTS = ("site-packages", "dist-packages", "torchinductor_")
+_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "leakguard"}
+
+_adopted: set[str] = set()
+
+
+def adopt_package(module_name: object) -> None:
+    """Count a package as the user's even though it is installed: it holds their model or their loop."""
+    top = module_name.partition(".")[0] if isinstance(module_name, str) else ""
+    file = module_globals(sys.modules.get(top)).get("__file__")
+    if isinstance(file, str) and top not in _FRAMEWORKS and top not in sys.stdlib_module_names:
+        _adopted.add(os.path.dirname(file) + os.sep if file.endswith("__init__.py") else file)
+        is_user_file.cache_clear()
+
+
+@functools.lru_cache(maxsize=8192)
+def is_user_file(file: str) -> bool:
+    if file == "<string>":  # generated code, unless the program itself came from `python -c`
+        return "__file__" not in module_globals(sys.modules.get("__main__"))
+    if file.startswith("<"):
+        return file.startswith(("<stdin>", "<ipython", "<python-input"))
+    if file.startswith(tuple(_adopted)):
+        return True
+    return not file.startswith(_LIBRARY_FOLDERS) and not any(part in file for part in _LIBRARY_PARTS)
+
+
+def module_globals(module: object) -> dict[str, Any]:
+    """A module's namespace, without waking a lazy module."""
+    if not issubclass(type(module), ModuleType):
+        return {}
+    return vars(ModuleType)["__dict__"].__get__(module) or {}
+
+
+def is_user_module(name: str) -> bool:
+    file = module_globals(sys.modules.get(name)).get("__file__")
+    # Some libraries' pseudo-modules give a bare file name.
+    return name in ("__main__", "__mp_main__") or (isinstance(file, str) and os.sep in file and is_user_file(file))
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    """`__mro__`, `__dict__`, `__name__` and the like, past any metaclass."""
+    return vars(type)[name].__get__(cls)
+
+
+def module_of(cls: type) -> str:
+    try:
+        name = class_attribute(cls, "__module__")
+    except AttributeError:
+        return ""
+    return name if isinstance(name, str) else ""
+
+
+def is_user_class(cls: type) -> bool:
+    name = module_of(cls)
+    if name in sys.modules:
+        return is_user_module(name)
+    # A file run without being imported: its functions still know where they came from.
+    codes = (
+        getattr(f, "__code__", None) for f in class_attribute(cls, "__dict__").values() if type(f) is type(module_of)
+    )
+    return any(code is not None and is_user_file(code.co_filename) for code in codes)

@@ -1,0 +1,239 @@
+"""`LeakGuard`: the guard as a Lightning callback."""
+
+import importlib.util
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback
+from typing_extensions import Unpack
+
+from leakguard import alerts
+from leakguard.config import ConfigSource, Settings, load_config
+from leakguard.diagnose.usercode import adopt_package
+from leakguard.errors import LeakError
+from leakguard.finding import Finding
+from leakguard.guard import Guard, Setting
+from leakguard.integrations import lightning_trainer as adapter
+from leakguard.integrations.handoff import Mailbox
+
+STATE_VERSION = 1
+
+# The two namespaces have distinct Callback classes, and LightningCLI accepts only its own.
+if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
+    import pytorch_lightning
+
+    class _EitherCallback(Callback, pytorch_lightning.Callback):
+        pass
+else:
+    _EitherCallback = Callback
+
+
+class LeakGuard(_EitherCallback):
+    """Guards fit, validate, test and predict: `Trainer(callbacks=[LeakGuard()])`.
+
+    Args:
+        config: A YAML file, a mapping or a `Config`.
+        settings: Any setting of `Config`, which overrides the one in `config`.
+
+    Raises:
+        ConfigError: If a setting is unknown or malformed.
+    """
+
+    def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
+        self.config = load_config(config, **settings)
+        self.checkpoint_path: str | None = None
+        """Where the action `stop` has saved the run."""
+        self._book: dict[str, Finding] = {}
+        self._steps = self._evaluated = 0
+        self._position: int | None = None
+        self._mailbox = Mailbox()
+        self._guard: Guard | None = None
+        self._in_fit = False
+        self._every = 0
+        self._pending: LeakError | None = None
+        self._minimums: tuple[Any, Any] | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each bug, during and after the run, and after a resume."""
+        self._book.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
+        return list(self._book.values())
+
+    @property
+    def state_key(self) -> str:
+        # Lightning refuses two callbacks with one key, and asks before a guard can know its position.
+        if self._position is None:
+            return f"LeakGuard@{id(self):x}"
+        return f"LeakGuard{self._position or ''}"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Primitives only, so that the checkpoint loads with `weights_only`."""
+        return {"version": STATE_VERSION, "steps": self._steps, "findings": [f.to_dict() for f in self._book.values()]}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        try:
+            if state_dict["version"] > STATE_VERSION:
+                raise ValueError(f"it is from a newer LeakGuard, state version {state_dict['version']}")
+            findings = [Finding.from_dict(each) for each in state_dict["findings"]]
+            self._steps = int(state_dict["steps"])
+        except (KeyError, TypeError, ValueError) as error:
+            alerts.caution(f"LeakGuard: its state in the checkpoint was not restored ({error}). Training goes on.")
+            return
+        for finding in findings:
+            self._book.setdefault(finding.fingerprint, finding)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_guard": None, "_pending": None}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        guards = [callback for callback in trainer.callbacks if isinstance(callback, LeakGuard)]
+        self._position = next((at for at, guard in enumerate(guards) if guard is self), 0)
+        self._in_fit = stage == "fit"
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, "train")
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._set_epoch(trainer.num_training_batches)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._guard is not None:
+            self._guard.batch_begins()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (guard := self._guard) is None:
+            return
+        self._steps += 1
+        axis, every = adapter.axis(trainer), self._every
+        draws = every and (axis + 1) % every == 0
+        if draws and not adapter.is_accumulating(trainer):
+            guard.step(axis, every == 1)
+        else:
+            guard.step(None, bool(draws or (every and (axis + 2) % every == 0)))
+        if guard.should_stop and self._minimums is None:
+            self._stop(trainer, guard)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._guard is not None:
+            self._guard.side_phase_begins()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(max(0, adapter.axis(trainer) - 1))
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._in_fit:
+            self._begin(trainer, "validation", trainer.num_val_batches)
+        elif self._guard is not None:
+            self._guard.side_phase_begins()
+
+    def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._in_fit:
+            self._evaluation_step(trainer)
+        elif self._guard is not None and not trainer.sanity_checking:
+            self._guard.side_step("validation")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not self._in_fit:
+            self._end_evaluation(trainer)
+        elif self._guard is not None:
+            self._guard.side_phase_ends("validation", max(0, adapter.axis(trainer) - 1))
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, "test", trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, "predict", trainer.num_predict_batches)
+
+    def _evaluation_begins(self, *args: Any, **kwargs: Any) -> None:
+        if self._guard is not None and not self._in_fit:
+            self._guard.batch_begins()
+
+    def _evaluation_step(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._guard is not None:
+            self._evaluated += 1
+            done, every = self._guard.clock.step + 1, self._every or math.inf
+            axis = adapter.axis(trainer) + self._evaluated
+            self._guard.step(None if done % every else axis, (done + 1) % every == 0)
+
+    def _end_evaluation(self, trainer: Any, *args: Any) -> None:
+        self._end(adapter.axis(trainer) + self._evaluated)
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_begins
+    on_test_batch_end = on_predict_batch_end = _evaluation_step
+    on_test_end = on_predict_end = _end_evaluation  # type: ignore[assignment]
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """A finding made at the very end is raised here, after the user's own checkpoints are written."""
+        self._end(None)
+        self._restore_minimums(trainer)
+        error, self._pending = self._pending, None
+        if error is not None:
+            raise error
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Lightning calls no other hook after an error."""
+        guard, self._guard, self._pending = self._guard, None, None
+        self._restore_minimums(trainer)
+        if guard is not None:
+            guard.abort(exception)
+            self._mailbox.send(self._book.values())
+
+    def _begin(self, trainer: Any, phase: str, batches: Any = None) -> None:
+        self._end(None)
+        if not self.config.enabled:
+            return
+        adopt_package(type(trainer.lightning_module).__module__)
+        fitting = phase == "train"
+        setting = Setting(
+            destination=lambda: adapter.destination(trainer),
+            named=lambda: adapter.named(trainer),
+            phase=phase,
+            first_step=self._steps if fitting else 0,
+            # Ranks may evaluate different numbers of batches, so they end only when all are done.
+            can_end=lambda: trainer.training and not adapter.is_accumulating(trainer),
+        )
+        self._every = self.config.log_every or trainer.log_every_n_steps
+        self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+        if self._guard is not None:
+            self._guard.listen()
+            self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
+
+    def _set_epoch(self, batches: float | None) -> None:
+        if self._guard is not None:
+            self._guard.clock.end_epoch()
+            self._guard.clock.epoch_length = int(batches) if batches and math.isfinite(batches) else None
+
+    def _end(self, axis: int | None) -> None:
+        guard, self._guard = self._guard, None
+        if guard is not None:
+            self._pending = guard.finish(axis if self._every else None)
+            self._mailbox.send(self._book.values())
+
+    def _stop(self, trainer: Any, guard: Guard) -> None:
+        self._minimums = adapter.stop(trainer)
+        if not guard.ranks_agree:
+            alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
+            return
+        path = os.path.join(
+            self.config.checkpoint_dir or adapter.shared_folder(trainer), f"leakguard-step={self._steps}.ckpt"
+        )
+        try:
+            trainer.save_checkpoint(path)
+        except (OSError, RuntimeError, MemoryError) as error:
+            if trainer.world_size > 1:
+                raise  # the other ranks are waiting in the same call
+            # Stopping now would lose what the checkpoint was to keep.
+            trainer.should_stop = False
+            adapter.set_minimums(trainer, self._minimums)
+            alerts.turned_off("the action stop, which could not save its checkpoint,", error)
+            return
+        self.checkpoint_path = path
+        if trainer.is_global_zero:
+            alerts.log.warning(f"LeakGuard: stopping. Resume with ckpt_path={path!r}")
+
+    def _restore_minimums(self, trainer: Any) -> None:
+        if self._minimums is not None:
+            adapter.set_minimums(trainer, self._minimums)
+            self._minimums = None

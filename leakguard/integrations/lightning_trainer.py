@@ -1,0 +1,92 @@
+"""What the guard reads from a Lightning Trainer of either namespace, private fields included."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from leakguard.report.outputs import Destination
+from leakguard.report.tensorboard import Board, WriterBoard
+
+
+def axis(trainer: Any) -> int:
+    """The step at which the Trainer's loggers draw the current batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def named(trainer: Any) -> dict[str, object]:
+    """The user's objects by role. The Trainer comes last, as it reaches all the rest."""
+    roles: dict[str, object] = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
+    for callback in trainer.callbacks:
+        roles.setdefault(type(callback).__name__, callback)
+    optimizers = list(trainer.optimizers)
+    roles |= {"optimizer": optimizers[0]} if len(optimizers) == 1 else {"optimizers": optimizers}
+    loaders = {"dataset": trainer.train_dataloader, "val_dataset": trainer.val_dataloaders}
+    roles |= {
+        name: vars(each)["dataset"] for name, each in loaders.items() if isinstance(each, torch.utils.data.DataLoader)
+    }
+    return roles | {"train_dataloader": trainer.train_dataloader, "trainer": trainer}
+
+
+class _LoggerBoard:
+    """Any Lightning logger takes scalars."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self._logger.log_metrics(dict(values), step=step)
+
+    def text(self, message: str, step: int) -> None:
+        """Loggers share no call for text."""
+
+    def close(self) -> None:
+        """The Trainer finalises its loggers."""
+
+
+class _TensorBoardLoggerBoard(WriterBoard):
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger.experiment)
+        # A prefix or a subclass changes what logging means, so those get the slower, official call.
+        is_plain = not logger._prefix and type(logger).log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
+        if not is_plain:
+            self.scalars = _LoggerBoard(logger).scalars  # type: ignore[method-assign]
+
+
+def _is_tensorboard(logger: Any) -> bool:
+    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+
+
+def destination(trainer: Any) -> Destination:
+    """Loggers drop what other ranks give them, so those learn their folder from rank 0."""
+    if not trainer.is_global_zero:
+        return Destination()
+    loggers = sorted(trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
+    boards: list[Board] = [
+        _TensorBoardLoggerBoard(each) if _is_tensorboard(each) else _LoggerBoard(each) for each in loggers
+    ]
+    folder = next((str(logger.log_dir) for logger in loggers if logger.log_dir), None)
+    return Destination(folder, boards, dashboard=any(map(_is_tensorboard, loggers)))
+
+
+def shared_folder(trainer: Any) -> str:
+    """A collective: every rank must call it."""
+    return str(trainer.strategy.broadcast(destination(trainer).folder or trainer.default_root_dir))
+
+
+def stop(trainer: Any) -> tuple[Any, Any]:
+    """End the fit after this batch. Returns `min_epochs` and `min_steps`, which would have overruled that."""
+    minimums = trainer.min_epochs, trainer.min_steps
+    set_minimums(trainer, (0, None))
+    trainer.should_stop = True
+    return minimums
+
+
+def set_minimums(trainer: Any, minimums: tuple[Any, Any]) -> None:
+    trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = minimums

@@ -1,0 +1,127 @@
+"""`watch`: the guard in any loop."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from leakguard import alerts
+from leakguard.config import Config, ConfigSource, Settings, load_config
+from leakguard.diagnose.roots import Named
+from leakguard.diagnose.usercode import adopt_package
+from leakguard.errors import ConfigError
+from leakguard.finding import Finding
+from leakguard.guard import Guard, Setting
+from leakguard.report.outputs import Destination
+from leakguard.report.tensorboard import WriterBoard
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+LOG_EVERY = 10
+
+
+class Watch:
+    """What `watch` returns."""
+
+    def __init__(self, config: Config, destination: Destination, named: Named = dict) -> None:
+        self.config = config
+        self._destination, self._named = destination, named
+        self._book: dict[str, Finding] = {}
+        self._guard: Guard | None = None
+        self._began = False
+        self._steps = 0
+        self._every = config.log_every or LOG_EVERY
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._book.values())
+
+    @property
+    def should_stop(self) -> bool:
+        """The action is `stop` and it is time: save a checkpoint and leave the loop. Ranks see it at the same step."""
+        return self._guard is not None and self._guard.should_stop
+
+    def step(self) -> None:
+        """Call once after each batch. Raises `LeakError` if the action says so."""
+        if not self._began:
+            self._begin()
+        if self._guard is not None:
+            self._step()
+
+    def end_epoch(self) -> None:
+        """Optional. Growth that outlives epochs is reported sooner, and state that each epoch empties is not."""
+        if self._guard is not None and not self._guard.closed:
+            clock = self._guard.clock
+            clock.epoch_length = clock.step - clock.epoch_began or clock.epoch_length
+            clock.end_epoch()
+            self._guard.side_phase_begins()
+
+    def close(self) -> None:
+        """Report what is still growing and remove every hook. Leaving the `with` block does this."""
+        if self._guard is not None and (error := self._guard.finish(self._steps)):
+            raise error
+
+    def __enter__(self) -> Self:
+        if not self._began or (self._guard is not None and self._guard.closed):
+            self._begin()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif self._guard is not None:
+            self._guard.abort(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_step"}
+        return state | {"_guard": None, "_began": False, "_destination": Destination(self._destination.folder)}
+
+    def _begin(self) -> None:
+        self._began = True
+        if self.config.enabled:
+            setting = Setting(lambda: self._destination, self._named, first_step=self._steps)
+            self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+        if self._guard is not None:
+            self._guard.listen()
+            self._step = torch.compiler.disable(self._end_step)
+
+    def _end_step(self) -> None:
+        assert self._guard is not None
+        self._steps = steps = self._steps + 1
+        self._guard.step(None if steps % self._every else steps, (steps + 1) % self._every == 0)
+
+
+def watch(
+    config: ConfigSource = None,
+    *,
+    log_dir: str | os.PathLike[str] | None = None,
+    writer: Any = None,
+    **settings: Unpack[Settings],
+) -> Watch:
+    """Guard a loop. Backward passes are seen without help; call `step()` after each batch.
+
+    >>> with leakguard.watch(log_dir="runs/a") as guard:
+    ...     for batch in loader:
+    ...         train_on(batch)
+    ...         guard.step()
+
+    Args:
+        config: A YAML file, a mapping or a `Config`. Keywords override it.
+        log_dir: Where TensorBoard events and the run record go. With no `writer` either, nothing is written.
+        writer: An existing `SummaryWriter` to draw through. It is flushed at the end, never closed.
+    """
+    if writer is not None and not hasattr(writer, "add_scalar"):
+        raise ConfigError(f"writer: expected a SummaryWriter, got a {type(writer).__name__}; a folder goes in log_dir")
+    if log_dir is not None and not isinstance(log_dir, str | os.PathLike):
+        raise ConfigError(f"log_dir: expected a folder, got a {type(log_dir).__name__}; a SummaryWriter goes in writer")
+    adopt_package(sys._getframe(1).f_globals.get("__name__"))
+    folder = log_dir if log_dir is not None else getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)
+    boards = [] if writer is None else [WriterBoard(writer)]
+    return Watch(load_config(config, **settings), Destination(folder and os.path.expanduser(folder), boards))

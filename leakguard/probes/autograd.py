@@ -1,0 +1,141 @@
+"""Estimates the live autograd nodes left over from earlier steps, by marking the graph of a few steps."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from leakguard.probes import graph
+from leakguard.probes.clock import Clock
+from leakguard.sample import Sample
+from leakguard.torch_private import nodes_created
+
+_SHARE_OF_TIME = 0.0007
+_SETTLE_STEPS = 2  # a loop's `loss` variable keeps its graph until the next step replaces it
+_MOST_AUDITS = 48
+_MOST_PASSES = 8
+_KEPT_FOR_DIAGNOSIS = 800
+
+
+@dataclass
+class _Audit:
+    turn: int
+    weight: int | None = None
+    """The turns that this audit stands for; `None` until the next one."""
+    passes: list[tuple[graph.Mark, int]] = field(default_factory=list)
+    """Per backward pass: its mark, and the nodes that lay beyond the allowance."""
+
+    def survivors(self) -> int:
+        return sum(alive + beyond for mark, beyond in self.passes if (alive := mark.alive()))
+
+
+@dataclass(frozen=True)
+class HeldGraph:
+    """A growing graph that diagnosis has traced to a holder."""
+
+    since: int
+    nodes_per_step: float
+    witness: graph.Witness
+
+
+class NodeCounter:
+    """Time is counted in *turns*, the steps that have a backward pass."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.held: list[HeldGraph] = []
+        self.witnesses: list[graph.Witness] | None = None
+        """While this is a list, every pass is walked and its nodes are added to it."""
+        self._clock = clock
+        self._audits: list[_Audit] = []
+        self._random = random.Random(0)  # jitter, so that a leak with the audits' period cannot hide
+        self._turn, self._turn_step = 0, -1
+        self._next_turn = 1
+        self._verdict_turn = 0
+        self._leaking_since: int | None = None
+        self._cost = 0.0
+        self._pass_end = 0
+
+    def after_backward(self, roots: Sequence[Any], released: bool) -> None:
+        if self._turn_step != self._clock.step:
+            self._turn_step = self._clock.step
+            self._begin_turn()
+        audit = self._audits[-1] if self._audits and self._audits[-1].turn == self._turn else None
+        if (audit is not None and len(audit.passes) < _MOST_PASSES) or self.witnesses is not None:
+            self._walk(roots, released, audit)
+        self._pass_end = nodes_created()
+
+    def read(self) -> Sample:
+        total = rate = 0.0
+        for audit in self._audits:
+            if self._turn - audit.turn >= _SETTLE_STEPS:
+                rate = audit.survivors()
+                total += rate * (audit.weight if self._is_superseded(audit) else self._turn - audit.turn + 1)  # type: ignore[operator]
+        return {
+            "autograd_nodes": round(total + self._unaudited(rate * self._turn / max(1, self._clock.step))),
+            "autograd_nodes_created": self._clock.nodes_per_step(),
+        }
+
+    def close(self) -> None:
+        self._audits.clear()
+
+    def _is_superseded(self, audit: _Audit) -> bool:
+        return audit.weight is not None and self._turn - audit.turn - audit.weight >= _SETTLE_STEPS
+
+    def _unaudited(self, audited_rate: float) -> float:
+        """Nodes behind known holders that no backward pass reaches."""
+        held = [each for each in self.held if each.witness.alive()]
+        rate = sum(each.nodes_per_step for each in held)
+        if rate <= 1.1 * audited_rate:
+            return 0.0
+        return (1 - audited_rate / rate) * sum(e.nodes_per_step * (self._clock.step - e.since) for e in held)
+
+    def _begin_turn(self) -> None:
+        self._turn += 1
+        if self._turn == self._verdict_turn:
+            self._plan_next_audit()
+        elif self._turn >= self._next_turn > self._verdict_turn and self._allowance() > 0:
+            if self._audits:
+                self._audits[-1].weight = self._turn - self._audits[-1].turn
+            self._audits.append(_Audit(self._turn))
+            self._verdict_turn = self._turn + _SETTLE_STEPS + 1
+            self._cost = 0.0
+
+    def _plan_next_audit(self) -> None:
+        """Audit often just after marks begin to survive, and ever more rarely while nothing changes."""
+        latest = self._audits[-1]
+        affordable = min(500.0, max(24.0, self._cost / (_SHARE_OF_TIME * max(self._clock.step_seconds, 1e-3))))
+        if latest.survivors():
+            self._leaking_since = self._leaking_since or latest.turn
+            gap = (self._turn - self._leaking_since) / 4
+        else:
+            self._leaking_since = None
+            gap = min(self._turn * 0.7, affordable)
+        self._next_turn = self._turn + 1 + int(gap * self._random.uniform(0.7, 1.3))
+        self._audits[:-1] = [audit for audit in self._audits[:-1] if audit.survivors()]
+        if len(self._audits) > _MOST_AUDITS:
+            dropped = self._audits.pop(1)
+            self._audits[0].weight = (self._audits[0].weight or 0) + (dropped.weight or 0)
+
+    def _allowance(self) -> int:
+        spare = graph.touches_left() - _KEPT_FOR_DIAGNOSIS
+        # Surviving marks stay on the ledger, so a graph too large to walk whole gets ever smaller walks.
+        return graph.MOST_CLOSED if spare >= graph.MOST_CLOSED else -(-spare // 8)
+
+    def _walk(self, roots: Sequence[Any], released: bool, audit: _Audit | None) -> None:
+        started = time.perf_counter()
+        heads = [root if isinstance(root, torch.Tensor) else root.node for root in roots]
+        first = max(self._clock.first_node_of_step, self._pass_end)
+        # Nodes of earlier steps are those steps' business; the walk would otherwise follow a whole chain.
+        step_began = self._clock.first_node_of_step
+        walk = graph.Walk(heads, max(self._allowance(), 0), lambda visit: visit.number >= step_began, released)
+        if audit is not None:
+            made = max((head.number + 1 - first for head in walk.heads), default=0)
+            audit.passes.append((walk.mark, max(0, made - walk.touched) if walk.cut_short else 0))
+        if self.witnesses is not None and len(self.witnesses) < 8 * graph.MOST_CLOSED:
+            self.witnesses += [visit.witness() for visit in walk.visits]
+        self._cost += time.perf_counter() - started

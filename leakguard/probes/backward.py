@@ -1,0 +1,73 @@
+"""Sees every backward pass of the process, however it was started."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from leakguard import torch_private
+
+
+class Listener(Protocol):
+    """Neither method may raise."""
+
+    def before_backward(self) -> None: ...
+
+    def after_backward(self, roots: Sequence[Any], released: bool) -> None:
+        """`released`: the pass ran through the whole graph and freed it."""
+
+
+_listeners: tuple[Listener, ...] = ()
+_installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # (torch's entry, ours)
+
+
+def listen(listener: Listener) -> None:
+    global _listeners, _installed
+    if listener not in _listeners:
+        _listeners += (listener,)
+    if _installed is None:
+        entry = torch_private.engine_entry()
+        _installed = entry, _wrap(entry)
+        torch_private.set_engine_entry(_installed[1])
+
+
+def unlisten(listener: Listener) -> None:
+    global _listeners, _installed
+    _listeners = tuple(other for other in _listeners if other is not listener)
+    if _listeners or _installed is None:
+        return
+    # If someone has wrapped ours, it has to stay in their chain; it passes straight through.
+    if torch_private.engine_entry() is _installed[1]:
+        torch_private.set_engine_entry(_installed[0])
+    _installed = None
+
+
+def _wrap(entry: Callable[..., Any]) -> Callable[..., Any]:
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        listeners = _listeners if _installed is not None and _installed[1] is wrapper else ()
+        if not listeners or torch.compiler.is_compiling() or torch_private.inside_backward():
+            return entry(roots, *args, **kwargs)
+        for listener in listeners:
+            listener.before_backward()
+        result = entry(roots, *args, **kwargs)
+        # After the gradients come keep_graph, create_graph and inputs.
+        released = len(args) >= 4 and not args[1] and not args[3]
+        for listener in listeners:
+            listener.after_backward(roots, released)
+        return result
+
+    wrapper: Callable[..., Any] = functools.wraps(entry)(torch.compiler.disable(run_backward))
+    return wrapper
+
+
+def _forget_listeners() -> None:
+    global _listeners
+    _listeners = ()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_listeners)

@@ -1,0 +1,68 @@
+"""Where the run is: steps, epochs, time per step, and which step made which autograd node."""
+
+from __future__ import annotations
+
+import bisect
+import time
+from collections import deque
+
+from leakguard.torch_private import nodes_created
+
+_STEPS_REMEMBERED = 2048
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.step = 0
+        """Batches of the main phase finished since the guard started."""
+        self.epoch_began = 0
+        self.epoch_length: int | None = None
+        self.backward_passes = 0
+        self.retaining_passes = 0
+        """Backward passes that left the graph, or part of it, in place."""
+        self.now = time.perf_counter()
+        self.step_seconds = 0.0
+        """Wall time per step, smoothed, without the guard's own pauses."""
+        self._last = self.now
+        self._epoch_ends: deque[int] = deque(maxlen=64)
+        self._boundaries = deque([nodes_created()], maxlen=_STEPS_REMEMBERED)
+
+    def tick(self) -> None:
+        self.step += 1
+        self.now = now = time.perf_counter()
+        # The first steps are slow, so they are soon forgotten.
+        self.step_seconds += (now - self._last - self.step_seconds) * (0.5 if self.step < 16 else 0.03)
+        self._last = now
+        self._boundaries.append(nodes_created())
+
+    def discount(self, seconds: float) -> None:
+        self._last += seconds
+
+    def end_epoch(self) -> None:
+        if self.step > self.epoch_began:
+            self._epoch_ends.append(self.step)
+            self.epoch_began = self.step
+
+    def epoch_ends(self, since: int, until: int) -> int:
+        """How many epochs ended in that stretch with a step still to come in it; the latest few only."""
+        return sum(since <= end < until for end in self._epoch_ends)
+
+    def steps_left_in_epoch(self) -> int | None:
+        return None if self.epoch_length is None else max(0, self.epoch_length - (self.step - self.epoch_began))
+
+    @property
+    def first_node_of_step(self) -> int:
+        return self._boundaries[-1]
+
+    def nodes_per_step(self, steps: int = 16) -> float:
+        steps = min(steps, len(self._boundaries) - 1)
+        return (self._boundaries[-1] - self._boundaries[-1 - steps]) / steps if steps else 0.0
+
+    def step_of(self, node_number: int) -> int:
+        """The step in which this thread made that node; an estimate for steps long past."""
+        boundaries = self._boundaries
+        oldest = self.step - len(boundaries) + 1
+        if node_number >= boundaries[0]:
+            return oldest + bisect.bisect_right(boundaries, node_number)
+        rate = self.nodes_per_step(_STEPS_REMEMBERED) or 1.0
+        return max(0, oldest - int((boundaries[0] - node_number - 1) / rate))

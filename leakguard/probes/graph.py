@@ -1,0 +1,205 @@
+"""The one place that touches autograd nodes, and the ledger that keeps those touches safe.
+
+Torch frees a node that Python has seen by recursion, so a path with too many of them overflows the
+stack. Every node read here gets a mark in its metadata, and a mark's reference count tells how many of
+its nodes are alive. A *closed* walk reached only leaves and its own nodes: a path can end in one such
+walk at most. All other walks may lie along one path, so their survivors count against one pool.
+"""
+
+from __future__ import annotations
+
+import heapq
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from leakguard import torch_private
+from leakguard.torch_private import Node, TensorBase
+
+MOST_CLOSED = 500
+POOL = 1450  # with one closed walk and a little slack, under 2,000 on any path
+
+_MARK, _WITNESS = "leakguard.mark", "leakguard.witness"
+
+
+class _Token:
+    __slots__ = ("__weakref__", "released")
+
+    def __init__(self) -> None:
+        self.released = False
+
+
+class Mark:
+    """Counts how many of the nodes first touched by one walk are still alive."""
+
+    def __init__(self) -> None:
+        self._token = _Token()
+        self._idle = sys.getrefcount(self._token)
+
+    def alive(self) -> int:
+        return sys.getrefcount(self._token) - self._idle
+
+
+_open_marks: list[Mark] = []  # process-wide, as graphs outlive guards
+
+
+def touches_left() -> int:
+    counts = [mark.alive() for mark in _open_marks]
+    _open_marks[:] = [mark for mark, alive in zip(_open_marks, counts, strict=False) if alive]
+    return POOL - sum(counts)
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """A node met on a walk. It keeps the node alive, so it must not outlive the hook call."""
+
+    node: Node
+    number: int
+    parent_number: int | None
+    """Of the node through which it was first met. The visit itself would make a cycle that holds nodes."""
+    children: list[Visit] = field(default_factory=list)
+    expanded: bool = False
+    feeds_leaf: bool = False
+
+    def saved(self) -> tuple[bool, list[torch.Tensor]]:
+        """Whether a backward pass freed the node, and what it still saves."""
+        return torch_private.saved_state(self.node, self.node.metadata[_MARK].released)
+
+    def witness(self) -> Witness:
+        """Something to keep instead of the node, that tells whether it is alive."""
+        token = self.node.metadata.setdefault(_WITNESS, _Token())
+        return Witness(weakref.ref(token), self.number, self.node.name())
+
+
+@dataclass(frozen=True, slots=True)
+class Witness:
+    _token: weakref.ref[_Token]
+    number: int
+    name: str
+
+    def alive(self) -> bool:
+        return self._token() is not None
+
+
+class Walk:
+    """Visits the graph behind some tensors or nodes, oldest node first, touching at most `allowance` new ones.
+
+    `enter` can keep the walk from going behind a node. `released` tells that a backward pass has
+    just run through the whole graph and freed it.
+    """
+
+    def __init__(
+        self,
+        heads: Iterable[torch.Tensor | Node],
+        allowance: int,
+        enter: Callable[[Visit], bool] | None = None,
+        released: bool = False,
+    ) -> None:
+        self.mark = Mark()
+        self.mark._token.released = released
+        self.touched = 0
+        self.cut_short = False
+        """The allowance ran out."""
+        self.heads: list[Visit] = []
+        self._visits: dict[int, Visit] = {}
+        self._waiting: list[tuple[int, int]] = []
+        self._allowance = min(allowance, touches_left())
+        self._closed = False
+        self._met_older = False
+        try:
+            self._run(heads, enter)
+        finally:
+            if self.touched and not self._closed:
+                _open_marks.append(self.mark)
+
+    @property
+    def visits(self) -> list[Visit]:
+        return list(self._visits.values())
+
+    def _run(self, heads: Iterable[torch.Tensor | Node], enter: Callable[[Visit], bool] | None) -> None:
+        for head in heads:
+            if self.touched >= self._allowance:
+                self.cut_short = True
+                break
+            node = _head_node(head) if issubclass(type(head), torch.Tensor) else head
+            if node is not None and not torch_private.is_accumulator(node):
+                self.heads.append(self._meet(node, None))
+        whole = True
+        while self._waiting:
+            visit = self._visits[heapq.heappop(self._waiting)[1]]
+            if enter is not None and not enter(visit):
+                whole = False
+            elif self.touched + torch_private.most_inputs(visit.node) > self._allowance:
+                self.cut_short = True
+            else:
+                self._expand(visit)
+        self._closed = whole and not self.cut_short and not self._met_older and self.touched <= MOST_CLOSED
+
+    def _expand(self, visit: Visit) -> None:
+        visit.expanded = True
+        for node, _ in visit.node.next_functions:
+            if node is None:
+                continue
+            if torch_private.is_accumulator(node):
+                visit.feeds_leaf = True
+            else:
+                visit.children.append(self._meet(node, visit.number))
+
+    def _meet(self, node: Node, parent_number: int | None) -> Visit:
+        visit = self._visits.get(id(node))
+        if visit is None:
+            metadata = node.metadata
+            if _MARK in metadata:
+                self._met_older = True
+            else:
+                metadata[_MARK] = self.mark._token
+                self.touched += 1
+            visit = self._visits[id(node)] = Visit(node, torch_private.sequence_number(node), parent_number)
+            heapq.heappush(self._waiting, (visit.number, id(node)))
+        return visit
+
+
+def has_graph(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has a `grad_fn`, without touching it."""
+    return not TensorBase.is_leaf.__get__(tensor)
+
+
+def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose `grad_fn` is safe to read: reading a stale view's can make a node, or raise."""
+    base = torch_private.view_base(tensor)
+    return tensor if base is None else base
+
+
+def _head_node(tensor: torch.Tensor) -> Node | None:
+    with torch_private.without_overrides():
+        return TensorBase.grad_fn.__get__(graph_owner(tensor))
+
+
+def heads_of(tensors: Iterable[torch.Tensor], allowance: int) -> list[Visit]:
+    """The tensors' own nodes and nothing behind them."""
+    return Walk(tensors, allowance, enter=lambda visit: False).heads
+
+
+def is_spent(head: torch.Tensor | Node) -> bool:
+    """Whether every path from `head` to a leaf is proved to cross a freed node.
+
+    No backward pass can then get a gradient from `head` to a leaf, so cutting it changes no result.
+    """
+    freed: set[Visit] = set()
+    entered: list[Visit] = []
+
+    def unless_freed(visit: Visit) -> bool:
+        if entered and entered[-1].feeds_leaf:  # disproved: spend no more touches
+            return False
+        if visit.saved()[0]:
+            freed.add(visit)
+            return False
+        entered.append(visit)
+        return True
+
+    walk = Walk([head], POOL, unless_freed)
+    open_ended = any(v.feeds_leaf or not v.children for v in walk.visits if v not in freed)
+    return bool(freed) and not walk.cut_short and not open_ended

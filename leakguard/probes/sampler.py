@@ -1,0 +1,157 @@
+"""Reads each probe as often as a fixed share of the step time pays for."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from leakguard import alerts
+from leakguard.probes import limits
+from leakguard.probes.autograd import NodeCounter
+from leakguard.probes.clock import Clock
+from leakguard.probes.device import DeviceProbe
+from leakguard.probes.heap import HeapProbe
+from leakguard.probes.host import BlocksProbe, FilesProbe, RssProbe
+from leakguard.probes.nvml import NvmlProbe
+from leakguard.probes.workers import WorkersProbe
+from leakguard.sample import BYTES_PER_BLOCK, KIB, SIGNALS, Room, Sample
+
+_SHARE = 0.0002  # of the step time, for each probe
+_LEAST_STEP_SECONDS = 0.008  # faster steps are paced as if they took this long, or they would hardly be sampled
+_FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has set a threshold on it
+CHEAP_SECONDS = 300e-6
+_LONGEST_GAP = 2000
+
+
+class Probe(Protocol):
+    def read(self) -> Sample: ...
+
+    def close(self) -> None: ...
+
+
+class InUse(NamedTuple):
+    host: float
+    device: float
+    nodes: float
+    files: float
+
+    @property
+    def bytes(self) -> float:
+        return self.host + self.device
+
+
+@dataclass(eq=False)
+class _Paced:
+    name: str
+    probe: Probe
+    signals: tuple[str, ...]
+    """The drawn signals that it gives."""
+    share: float = _SHARE
+    cost: float = 0.0
+    due: int = 0
+    _last_cost: float = 1.0
+
+    def timed_read(self) -> Sample:
+        started = time.perf_counter()
+        sample = self.probe.read()
+        spent = time.perf_counter() - started
+        self.cost, self._last_cost = min(spent, self._last_cost), spent  # one slow read is a hiccup
+        return sample
+
+
+class Sampler:
+    def __init__(self, clock: Clock, with_thresholds: Collection[str] = ()) -> None:
+        self.rss, self.heap, self.device, self.nodes = RssProbe(), HeapProbe(), DeviceProbe(), NodeCounter(clock)
+        self.nvml = NvmlProbe(self.device)
+        self.due = 0
+        """The batch at which the next probe is to be read."""
+        self._clock = clock
+        self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
+        self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
+        self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
+        self._probes = [
+            _Paced("the RSS probe", self.rss, ("host_rss",)),
+            self._heap,
+            _Paced("the device probe", self.device, (*(s for s in SIGNALS if s.startswith("device")), "host_pinned")),
+            _Paced("the node count", self.nodes, ("autograd_nodes",)),
+            _Paced("the open-file probe", FilesProbe(), ("open_files",)),
+            _Paced("the Python object probe", BlocksProbe(), ()),
+            _Paced("the limits probe", limits.LimitsProbe(), ()),
+            _Paced("NVML", self.nvml, ("device_driver",)),
+            self._workers,
+        ]
+        for paced in self._probes:
+            if any(signal in with_thresholds for signal in paced.signals):
+                paced.share *= _FOR_THRESHOLDS
+        if self.heap.blinded:
+            alerts.caution(f"LeakGuard: {self.heap.blinded}, so host_heap shows anonymous RSS, which is noisier.")
+
+    def read(self, batch: int, to_draw: bool = False) -> Sample:
+        """The probes that are due and, `to_draw` them, all that are cheap."""
+        sample: Sample = {}
+        for paced in self._probes[:]:
+            if paced.due <= batch or (to_draw and paced.signals and paced.cost < CHEAP_SECONDS):
+                try:
+                    found = paced.timed_read()
+                except Exception as error:
+                    self._probes.remove(paced)
+                    self._close(paced)
+                    alerts.turned_off(paced.name, error)
+                    continue
+                sample.update(found)
+                paced.due = self._next_read(paced, batch, found)
+        self.due = min((paced.due for paced in self._probes), default=batch + _LONGEST_GAP)
+        return sample
+
+    def level(self) -> tuple[float, float]:
+        """Host and device bytes in use, by the cheapest reads."""
+        cheap = self._heap.cost < CHEAP_SECONDS
+        return self.heap.in_use() if cheap else self.rss.read()["host_anon"], self.device.allocated() or 0
+
+    def in_use(self) -> InUse:
+        """Read now, whatever it costs, to measure what something gave back."""
+        host = self.heap.in_use() + self.heap.exact * BYTES_PER_BLOCK * sys.getallocatedblocks()
+        nodes, files = self.nodes.read()["autograd_nodes"], FilesProbe().read()["open_files"]
+        return InUse(host, self.device.allocated() or 0, nodes, files)
+
+    def room(self, open_files: float | None = None) -> Room:
+        files = None if open_files is None else limits.file_ceiling(open_files)
+        return Room(limits.host_ceilings(), self.device.ceilings(), [files] if files else [])
+
+    def capacity(self, signal: str) -> float | None:
+        room, family = self.room(0), SIGNALS[signal].family
+        if family == "device":
+            return sum(ceiling.capacity for ceiling in room.devices) or None
+        return min((ceiling.capacity for ceiling in (room.files if family == "files" else room.host)), default=None)
+
+    def close(self) -> None:
+        for paced in self._probes:
+            self._close(paced)
+
+    def _close(self, paced: _Paced) -> None:
+        try:
+            paced.probe.close()
+        except Exception as error:
+            alerts.log.debug("closing %s failed", paced.name, exc_info=error)
+
+    def _next_read(self, paced: _Paced, batch: int, found: Sample) -> int:
+        gap = paced.cost / (paced.share * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+        if paced is self._workers and "worker_memory" in found:
+            gap = min(gap, self._worker_gap(batch, found["worker_memory"]))
+        elif paced.cost < CHEAP_SECONDS:
+            gap = min(gap, batch / (12 if paced.signals else 8))  # a short run needs samples too
+        if gap < 1 and paced.share > 3 * _SHARE:
+            return batch + 1
+        # Powers of two fall on the same batches, so that most batches read nothing.
+        stride = 1 << max(2, int(min(gap if found else 16, _LONGEST_GAP) * 1.4).bit_length() - 1)
+        return (batch // stride + 1) * stride
+
+    def _worker_gap(self, batch: int, memory: float) -> float:
+        """Workers are dear to read and nothing else shows them, so they are read early, and often while they grow."""
+        first, last, before = self._workers_seen or (batch, batch, memory)
+        self._workers_seen = first, batch, memory
+        rising = memory - before > 32 * KIB * (batch - last)
+        return max(16, (batch - first) * (0.25 if rising else 2))

@@ -1,0 +1,121 @@
+"""Everything that one rank writes. An output that fails is dropped with one warning."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from leakguard.alerts import Fuse
+from leakguard.config import Config
+from leakguard.finding import Finding
+from leakguard.report import record, tensorboard
+from leakguard.report.tensorboard import Board
+from leakguard.sample import Sample, scalars
+from leakguard.version import __version__
+
+_RECORD_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where an integration wants things written."""
+
+    folder: str | None = None
+    boards: Sequence[Board] = ()
+    """The framework's own loggers. With none, the guard writes events into the folder itself."""
+    dashboard: bool = True
+
+
+class Outputs:
+    def __init__(self) -> None:
+        self.is_open = False
+        self.record_due = float("inf")
+        """The time at which the record wants a sample, however few steps have passed."""
+        self._boards: list[tuple[Board, Fuse]] = []
+        self._record: record.RecordWriter | None = None
+        self._disk = Fuse("writing to the log folder")
+        self._record_step = 0
+        self._axis = 0
+
+    @property
+    def draws(self) -> bool:
+        return bool(self._boards) or self._record is not None
+
+    def open(self, to: Destination, rank: int, config: Config, phase: str) -> None:
+        self.is_open = True
+        self._boards = [(board, Fuse("logging")) for board in to.boards]
+        if to.folder is not None:
+            self._disk(self._open_folder, to, to.folder, rank, config, phase)
+
+    def _open_folder(self, to: Destination, folder: str, rank: int, config: Config, phase: str) -> None:
+        if not to.boards and to.dashboard:
+            self._boards = [
+                (tensorboard.open_board(os.path.join(folder, f"rank_{rank}") if rank else folder), self._disk)
+            ]
+        own = os.path.join(folder, record.FOLDER)
+        if rank == 0 and to.dashboard:
+            tensorboard.write_dashboard(own, with_device=_has_device())
+        if not tensorboard.is_remote(folder):
+            about = {"phase": phase, "settings": config.to_dict(), "versions": _versions(), "host": platform.node()}
+            self._record = record.RecordWriter(own, rank, about)
+            self.record_due = 0
+
+    def draw(self, sample: Sample, axis: int, prefix: str = "leakguard") -> None:
+        self._axis = axis
+        values = scalars(sample, prefix)
+        for board, fuse in self._boards:
+            fuse(board.scalars, values, axis)
+
+    def keep(self, sample: Sample, step: int, now: float, always: bool = False) -> None:
+        """Put a sample in the record, unless it has just had one."""
+        if self._record is not None and (always or step >= self._record_step or now >= self.record_due):
+            self._disk(self._record.sample, step, sample)
+            self._record_step = step + max(4, step // 100)
+            self.record_due = float("inf") if self._disk.blown else now + _RECORD_SECONDS
+
+    def note(self, finding: Finding) -> None:
+        if self._record is not None:
+            self._disk(self._record.finding, finding)
+
+    def show(self, message: str) -> None:
+        for board, fuse in self._boards:
+            fuse(board.text, message, self._axis)
+
+    def close(self, end: str) -> None:
+        closers: list[tuple[Fuse, Callable[[], None]]] = [(fuse, board.close) for board, fuse in self._boards]
+        if (writer := self._record) is not None:
+            closers.append((self._disk, lambda: writer.close(end)))
+        self._boards, self._record = [], None
+        for fuse, close in closers:
+            if fuse.blown:
+                with contextlib.suppress(Exception):  # the user has been told
+                    close()
+            else:
+                fuse(close)
+
+
+def _has_device() -> bool:
+    return bool(
+        torch.cuda.is_initialized()
+        or torch.version.cuda
+        or torch.version.hip
+        or torch.backends.mps.is_built()
+        or torch.xpu.is_initialized()
+    )
+
+
+def _versions() -> dict[str, Any]:
+    loaded = {
+        name: sys.modules[name]
+        for name in ("torch", "lightning", "pytorch_lightning", "transformers")
+        if name in sys.modules
+    }
+    versions = {name: str(vars(module).get("__version__", "")) for name, module in loaded.items()}
+    return {"leakguard": __version__, "python": platform.python_version(), **versions}

@@ -1,0 +1,165 @@
+"""The run record: one JSON object a line, written as the run goes, since an OOM kill gives no notice."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from leakguard.errors import RecordError
+from leakguard.finding import Finding
+from leakguard.sample import DRAWN, Sample
+
+FORMAT, VERSION = "leakguard-run", 1
+FOLDER = "leakguard"
+_PATTERN = "run-*-rank*.jsonl"
+_MOST_BYTES = 6 * 2**20
+_SAMPLES_KEPT = 4000
+
+
+class RecordWriter:
+    def __init__(self, folder: str, rank: int, about: Mapping[str, Any]) -> None:
+        os.makedirs(folder, exist_ok=True)
+        stamp = time.strftime("%Y%m%dT%H%M%S")
+        self.path = os.path.join(folder, f"run-{stamp}-{uuid.uuid4().hex[:6]}-rank{rank}.jsonl")
+        self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115  (kept until `close`)
+        self._size = 0
+        self._steps: tuple[int, int] | None = None
+        self._write({"format": FORMAT, "version": VERSION, "rank": rank, "started": time.time(), **about})
+
+    def sample(self, step: int, sample: Sample) -> None:
+        self._steps = self._steps[0] if self._steps else step, step
+        values = {name: round(value, 4) for name, value in sample.items() if name in DRAWN}
+        self._write({"step": step, "time": round(time.time(), 2), "sample": values})
+
+    def finding(self, finding: Finding) -> None:
+        """A later line with the same fingerprint replaces an earlier one."""
+        self._write({"finding": finding.to_dict()})
+
+    def close(self, end: str | None = None) -> None:
+        try:
+            if end is not None:
+                self._write({"end": end})
+        finally:
+            self._file.close()
+
+    def _write(self, entry: Mapping[str, Any]) -> None:
+        self._size += self._file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n") or 0
+        if self._size > _MOST_BYTES:
+            self._thin()
+
+    def _thin(self) -> None:
+        """Rewrite the file with evenly spaced samples and each finding once. A kill meanwhile leaves the old file."""
+        first, last = self._steps or (0, 0)
+        stride, wanted = max(1, (last - first) // _SAMPLES_KEPT), first
+        findings: dict[str, bytes] = {}
+        with open(self.path, "rb") as old, open(self.path + ".new", "wb") as new:
+            new.write(old.readline())
+            for line in old:
+                if line.startswith(b'{"finding"'):
+                    findings[json.loads(line)["finding"]["fingerprint"]] = line
+                elif not line.startswith(b'{"step":'):
+                    new.write(line)
+                elif (step := int(line[len(b'{"step":') : line.index(b",")])) >= wanted or step == last:
+                    new.write(line)
+                    wanted = step + stride
+            new.writelines(findings.values())
+            self._size = new.tell()
+        self._file.close()
+        os.replace(self.path + ".new", self.path)
+        self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115
+
+
+@dataclass
+class Record:
+    """What one rank wrote in one run."""
+
+    path: Path
+    header: dict[str, Any]
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    end: str | None = None
+    """`None`: it is still running, or was killed."""
+    damaged_lines: int = 0
+    """Not counting a torn last line."""
+
+    @property
+    def rank(self) -> int:
+        return int(self.header["rank"])
+
+    def curve(self, name: str) -> tuple[list[int], list[float]]:
+        points = [(entry["step"], entry["sample"][name]) for entry in self.samples if name in entry["sample"]]
+        return [step for step, _ in points], [value for _, value in points]
+
+
+def read_records(place: str | os.PathLike[str]) -> tuple[list[Record], list[str]]:
+    """The records in a file or under a folder, oldest first, and why any others could not be read."""
+    place = Path(place)
+    if not place.exists():
+        raise RecordError(f"{place}: no such file or folder")
+    records, problems = [], []
+    for path in sorted(place.rglob(_PATTERN)) if place.is_dir() else [place]:
+        try:
+            records.append(read_record(path))
+        except RecordError as error:
+            problems.append(str(error))
+    if not records:
+        missing = f"{place}: no LeakGuard run record here. A run writes one if it has a log folder (a logger, log_dir or --log-dir)."
+        raise RecordError("\n".join(problems) or missing)
+    return sorted(records, key=lambda record: record.header["started"]), problems
+
+
+def read_record(path: Path) -> Record:
+    try:
+        with open(path, "rb") as file:
+            record = Record(path, _header(path, file.readline(2**20)))
+            record.damaged_lines = sum(not _take(record, line) and line.endswith(b"\n") for line in _lines(file))
+    except OSError as error:
+        raise RecordError(f"{path}: {error.strerror}") from error
+    return record
+
+
+def _lines(file: Any) -> Iterator[bytes]:
+    return (line for line in file if line.strip())
+
+
+def _header(path: Path, line: bytes) -> dict[str, Any]:
+    try:
+        header = json.loads(line)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict) or header.get("format") != FORMAT or type(header.get("version")) is not int:
+        raise RecordError(
+            f"{path}: {'not a LeakGuard run record' if line else 'empty: its run ended before it could write'}"
+        )
+    if header["version"] > VERSION:
+        raise RecordError(
+            f"{path}: written by a newer LeakGuard (record version {header['version']}; this one reads up to {VERSION}). "
+            "Upgrade torch-leakguard to read it."
+        )
+    if type(header.get("rank")) is not int or type(header.get("started")) not in (int, float):
+        raise RecordError(f"{path}: its first line is damaged")
+    return header
+
+
+def _take(record: Record, line: bytes) -> bool:
+    """Add one line to the record; false if it is not a whole, sound entry."""
+    try:
+        entry = json.loads(line)
+        if "sample" in entry:
+            sample = {name: value for name, value in entry["sample"].items() if abs(value) < 1e30}
+            record.samples.append({"step": int(entry["step"]), "time": float(entry["time"]), "sample": sample})
+        elif "finding" in entry:
+            finding = Finding.from_dict(entry["finding"])
+            str(finding)
+            record.findings[finding.fingerprint] = finding
+        elif "end" in entry:
+            record.end = str(entry["end"])
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        return False
+    return True

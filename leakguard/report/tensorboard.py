@@ -1,0 +1,130 @@
+"""Scalars, findings and the dashboard, as TensorBoard events."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import socket
+import textwrap
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter, summary
+
+from leakguard.sample import tag
+
+FINDINGS_TAG = "leakguard/findings"
+DASHBOARD = {
+    "Host memory (MiB)": ("host_rss", "host_heap", "host_pinned", "worker_memory"),
+    "Live autograd nodes": ("autograd_nodes",),
+    "Added to the host by each part of a step (MiB)": ("host_forward", "host_backward", "host_rest"),
+    "Open files": ("open_files",),
+    "Device memory (MiB)": ("device_allocated", "device_reserved", "device_peak", "device_driver"),
+    "Added to the device by each part of a step (MiB)": ("device_forward", "device_backward", "device_rest"),
+    "Device fragmentation": ("device_fragmentation",),
+}
+
+
+class Board(Protocol):
+    """Somewhere to draw."""
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None: ...
+
+    def text(self, message: str, step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def literal(message: str) -> str:
+    """TensorBoard reads text as Markdown, in which only an indented block shows every character as it is."""
+    return textwrap.indent(message, "    ", lambda line: True)
+
+
+def _scalar_summary(values: Mapping[str, float]) -> Any:
+    # One event for all of them costs a ninth of an `add_scalar` each.
+    bundle = Summary()
+    for name, value in values.items():
+        bundle.value.add(tag=name, simple_value=value)
+    return bundle
+
+
+class WriterBoard:
+    """Draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own."""
+
+    def __init__(self, writer: Any, owned: bool = False) -> None:
+        self._writer, self._owned = writer, owned
+        self._can_bundle = getattr(writer.add_scalar, "__func__", None) is SummaryWriter.add_scalar
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        if self._can_bundle and self._writer.file_writer is not None:
+            self._writer.file_writer.add_summary(_scalar_summary(values), step)
+        else:
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, step)
+
+    def text(self, message: str, step: int) -> None:
+        self._writer.add_text(FINDINGS_TAG, literal(message), step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        if self._owned:
+            self._writer.close()
+        else:
+            self._writer.flush()
+
+
+class FileBoard:
+    """An event file written in the caller's thread: nothing waits in a queue when the process is killed."""
+
+    def __init__(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time()):010}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:6]}"
+        self._file = open(os.path.join(folder, name), "wb", buffering=0)  # noqa: SIM115  (kept until `close`)
+        self._records = RecordWriter(self._file)
+        self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+
+    def write(self, bundle: Any, step: int) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, summary=bundle).SerializeToString())
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self.write(_scalar_summary(values), step)
+
+    def text(self, message: str, step: int) -> None:
+        self.write(summary.text(FINDINGS_TAG, literal(message)), step)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def is_remote(folder: str) -> bool:
+    return "://" in folder
+
+
+def open_board(folder: str) -> Board:
+    return WriterBoard(SummaryWriter(folder), owned=True) if is_remote(folder) else FileBoard(folder)
+
+
+def write_dashboard(folder: str, with_device: bool) -> None:
+    """`folder` must be a run of its own: a second layout in a run replaces the user's, but those of two runs merge."""
+    layout = {
+        "LeakGuard": {
+            title: ["Multiline", [re.escape(tag(name)) + "$" for name in names]]
+            for title, names in DASHBOARD.items()
+            if with_device or not names[0].startswith("device")
+        }
+    }
+    if is_remote(folder):
+        with SummaryWriter(folder) as writer:
+            writer.add_custom_scalars(layout)
+    elif not glob.glob(os.path.join(glob.escape(folder), "events.out.tfevents.*")):
+        board = FileBoard(folder)
+        try:
+            board.write(summary.custom_scalars(layout), 0)
+        finally:
+            board.close()

@@ -1,0 +1,177 @@
+"""Every call into torch that is not public API, so that a new release breaks one file at most."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Node = Any
+"""An autograd node. Built-in, C++ and Python nodes share no base class."""
+
+TensorBase: Any = torch._C.TensorBase
+"""Its descriptors read a tensor without running a subclass's overrides."""
+
+SEES_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
+"""Whether a saved slot can be looked at without unpacking it. Without that, no node can be proved freed."""
+
+nodes_created: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+"""Nodes made by this thread so far, which is also the next node's sequence number."""
+
+_USUAL_INPUTS = 4
+_slot_names: dict[type, tuple[str, ...]] = {}
+
+
+def without_overrides() -> contextlib.AbstractContextManager[Any]:
+    """Switch off `__torch_function__`, of subclasses and of modes."""
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return,attr-defined]
+
+
+def engine_entry() -> Callable[..., Any]:
+    """The function through which `backward` and `grad` reach the engine."""
+    return torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+
+def set_engine_entry(function: Callable[..., Any]) -> None:
+    torch.autograd._engine_run_backward = function  # type: ignore[attr-defined]
+
+
+def inside_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def is_accumulator(node: Node) -> bool:
+    """Whether this is the node that ends a path at a leaf tensor."""
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def is_python_function(cls: type) -> bool:
+    """Whether instances of `cls` are the `ctx` of a Function written in Python."""
+    return issubclass(cls, torch._C._FunctionBase)
+
+
+def function_class(ctx_class: type) -> type:
+    return ctx_class._forward_cls  # type: ignore[attr-defined,no-any-return]
+
+
+def is_compiled(node: Node) -> bool:
+    return type(node).__module__.startswith("torch.") and type(node).__name__ == "CompiledFunctionBackward"
+
+
+def most_inputs(node: Node) -> int:
+    """How many nodes reading `next_functions` may touch, known without reading it."""
+    name = type(node).__name__
+    if name.startswith("StackBackward"):
+        shape = node._input_metadata[0].shape
+        dim = node._saved_dim
+        return int(shape[dim - 2**64 if dim >= 2**63 else dim])  # a negative dim comes back unsigned
+    if name.startswith(("CatBackward", "Foreach")):
+        return len(getattr(node, "_saved_tensors_args_sizes", node._input_metadata))
+    if is_python_function(type(node)):
+        return sum(node.needs_input_grad)
+    return _USUAL_INPUTS
+
+
+def saved_state(node: Node, released: bool = False) -> tuple[bool, list[torch.Tensor]]:
+    """Whether a backward pass has freed the node, and the tensors that it still saves.
+
+    A slot is unpacked only when it is known to be empty, since unpacking reruns checkpoints and fires hooks.
+    `released` says that the engine was seen to release this node, which makes that safe on any torch.
+    """
+    if is_python_function(type(node)):
+        try:
+            return False, _data_of(node._raw_saved_tensors)
+        except RuntimeError as error:
+            # A custom backward may need none of what it saved; a compiled one always reads it.
+            return is_compiled(node) and _is_second_time(error), []
+    tensors: list[torch.Tensor] = []
+    for name in _slots(node):
+        try:
+            raw = getattr(node, "_raw" + name)
+            if isinstance(raw, tuple):
+                tensors += _data_of(raw)
+            elif released or (SEES_SAVED_DATA and raw.data is None and raw.unpack_hook is None):
+                getattr(node, name)
+            else:
+                tensors += _data_of([raw])
+        except RuntimeError as error:
+            if _is_second_time(error):
+                return True, []
+    return False, tensors
+
+
+def _slots(node: Node) -> tuple[str, ...]:
+    if (names := _slot_names.get(type(node))) is None:
+        names = _slot_names[type(node)] = tuple(n[len("_raw") :] for n in dir(node) if n.startswith("_raw_saved_"))
+    return names
+
+
+def _data_of(slots: Any) -> list[torch.Tensor]:
+    found = [slot.data for slot in slots if slot is not None] if SEES_SAVED_DATA else []
+    return [data for data in found if issubclass(type(data), torch.Tensor)]
+
+
+def _is_second_time(error: RuntimeError) -> bool:
+    return "second time" in str(error)
+
+
+def storage_of(tensor: torch.Tensor) -> tuple[int, int, bool]:
+    """The identity and size of a dense tensor's storage, and whether it is in shared memory."""
+    storage = TensorBase.untyped_storage(tensor)
+    return storage._cdata, storage.nbytes(), storage.device.type == "cpu" and storage.is_shared()
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors behind a sparse one."""
+    with torch.no_grad():
+        if tensor.layout == torch.sparse_coo:
+            return [tensor._indices(), tensor._values()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return TensorBase._base.__get__(tensor)  # type: ignore[no-any-return]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return 0 if TensorBase.is_inference(tensor) else int(TensorBase._version.__get__(tensor))
+
+
+def tensor_hooks(tensor: torch.Tensor) -> Iterator[tuple[str, dict[int, Any]]]:
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(TensorBase, name).__get__(tensor):
+            yield name, hooks
+
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+"""The dicts whose entries users reach as attributes of an `nn.Module`."""
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()  # type: ignore[no-any-return]
+
+
+def start_cuda_history(most_entries: int) -> bool:
+    """Record allocator events, unless someone else is. Says whether this call started it."""
+    if torch._C._cuda_isHistoryEnabled():
+        return False
+    torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=most_entries)
+    return True
+
+
+def stop_cuda_history() -> None:
+    torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def dump_cuda_snapshot(path: str) -> None:
+    torch.cuda.memory._dump_snapshot(path)
