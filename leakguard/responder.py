@@ -15,12 +15,12 @@ from leakguard.diagnose.investigation import Investigation
 from leakguard.diagnose.situation import Lead, Situation
 from leakguard.finding import Finding, fingerprint
 from leakguard.mitigate.treatment import Treatment
+from leakguard.probes.clock import NEVER
 from leakguard.probes.sampler import Sampler
 from leakguard.sample import SIGNALS
 from leakguard.wording import holdings
 
 _STEPS_TO_FIND_A_NAME = 5
-_NEVER = 2**62
 
 
 def is_ignored(lead: Lead, patterns: Sequence[str]) -> bool:
@@ -58,9 +58,9 @@ class Responder:
     @property
     def treatment_due(self) -> int:
         return (
-            _NEVER
+            NEVER
             if self._mitigation.blown
-            else min((t.due for t in self._treatments.values() if not t.is_over), default=_NEVER)
+            else min((t.due for t in self._treatments.values() if not t.is_over), default=NEVER)
         )
 
     @property
@@ -73,7 +73,7 @@ class Responder:
     def consider(self, leads: Sequence[Lead], now: Situation) -> None:
         outlook = forecast(now.room, now.trends, now.history)
         self.steps_left = outlook and outlook.steps
-        steps_left = outlook.steps if outlook else _NEVER
+        steps_left = outlook.steps if outlook else NEVER
         self._answer_crossings(leads, now, steps_left)
         for lead in leads:
             if is_ignored(lead, self._config.ignore):
@@ -103,7 +103,7 @@ class Responder:
             named = lead is not None and (lead.finding.holder is not None or lead.due)
             if not named and now.clock.step < deadline and steps_left > 4 * _STEPS_TO_FIND_A_NAME and not now.closing:
                 self._crossings.append((crossing, deadline))
-                self._investigation.hurry(deadline - now.clock.step)
+                self._investigation.hurry(deadline)
                 continue
             lead = lead or self._unexplained(crossing.signal, now)
             if not is_ignored(lead, self._config.ignore):

@@ -107,6 +107,11 @@ def saved_state(node: Node, released: bool = False) -> tuple[bool, list[torch.Te
     return False, tensors
 
 
+def shows_saved(node: Node) -> bool:
+    """C++ Functions, TorchScript graphs and writes into views keep their tensors out of sight."""
+    return SEES_SAVED_DATA and type(node).__name__ not in ("CppFunction", "CopySlices")
+
+
 def _slots(node: Node) -> tuple[str, ...]:
     if (names := _slot_names.get(type(node))) is None:
         names = _slot_names[type(node)] = tuple(n[len("_raw") :] for n in dir(node) if n.startswith("_raw_saved_"))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from leakguard.diagnose import graphs, weigh
-from leakguard.diagnose.census import GRAPHS, Branch, Census, Tally, bytes_in
+from leakguard.diagnose.census import GRAPHS, Branch, Census, bytes_in
 from leakguard.diagnose.edges import ITEMS
 from leakguard.diagnose.graphs import Layer
 from leakguard.diagnose.roots import UNREACHED, Path
@@ -22,12 +23,30 @@ _MOST_VIEWS = 12
 _LEAST_BYTES_PER_STEP = 128
 
 
+class _Seen(NamedTuple):
+    """A branch, without the user's objects."""
+
+    step: int = 0
+    items: float = 0
+    own_size: float = 0
+    capacity: float = 0
+    total: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, branch: Branch, step: int) -> _Seen:
+        return cls(step, branch.items, _size(branch.own), branch.capacity, tuple(branch.total.items()))
+
+    def point(self, shape: Shape) -> Point:
+        total = dict(self.total)
+        return Point(self.step, self.items if shape is Shape.MORE else _size(total), total, self.capacity)
+
+
 class Docket:
     def __init__(self, clock: Clock) -> None:
         self.suspects: dict[tuple[Path, bool], Suspect] = {}
         """By path, and whether it is the path's graph that grows."""
         self._clock = clock
-        self._last: dict[Path, tuple[int, float, float]] = {}  # step, entries, own size
+        self._last: dict[Path, _Seen] = {}
         self._heads: dict[Path, tuple[int, graph.Witness]] = {}
         self._views_left = 0
 
@@ -44,7 +63,7 @@ class Docket:
         self._look_for_chains(census, covered)
         kept = {} if with_unreached else {path: was for path, was in self._last.items() if path.scope == UNREACHED}
         step = self._clock.step
-        self._last = kept | {path: (step, b.items, _size(b.own)) for path, b in census.branches.items()}
+        self._last = kept | {path: _Seen.of(branch, step) for path, branch in census.branches.items()}
         if len(self.suspects) > _MOST_SUSPECTS:
             ranked = sorted(self.suspects.items(), key=lambda entry: (-entry[1].rises, -entry[1].bytes_per_step))
             self.suspects = dict(ranked[: _MOST_SUSPECTS // 2])
@@ -62,8 +81,7 @@ class Docket:
                 yield suspect
 
     def _point(self, branch: Branch, shape: Shape) -> Point:
-        value = branch.items if shape is Shape.MORE else _size(branch.total)
-        return Point(self._clock.step, value, dict(branch.total), branch.capacity)
+        return _Seen.of(branch, self._clock.step).point(shape)
 
     def _follow_up(self, suspect: Suspect, census: Census) -> None:
         suspect.in_scope = suspect.unreached or suspect.path.upto(0) in census.branches
@@ -81,23 +99,24 @@ class Docket:
             elif shape := self._growth_of(branch, census):
                 covered.add(branch)
                 known = self.suspects.get((path, False))
-                if known is None or (known.shape is not shape and not known.established):
-                    self.suspects[path, False] = Suspect(path, shape, self._last[path][0], [self._point(branch, shape)])
+                if known is None or (known.shape is Shape.BIGGER and shape is Shape.MORE):
+                    points = [self._last[path].point(shape), self._point(branch, shape)]
+                    self.suspects[path, False] = Suspect(path, shape, points[0].step, points)
         return covered
 
     def _growth_of(self, branch: Branch, census: Census) -> Shape | None:
         if branch.path not in self._last:
             return None
-        step, items, size = self._last[branch.path]
+        step, items, size, *_ = self._last[branch.path]
         if branch.items > items + 0.5 and branch.path.labels[-1:] != (".base",):
             return Shape.MORE
         grown = _size(branch.own) - size
         path = branch.path
         if entries := census.branches.get(Path(path.root, path.scope, (*path.labels, ITEMS))):
-            if entries.items > self._last.get(entries.path, (0, 0.0))[1]:
+            if entries.items > self._last.get(entries.path, _Seen()).items:
                 return None  # a container's own table grows with its entries
         elif base := census.branches.get(Path(path.root, path.scope, (*path.labels, ".base"))):
-            grown += _size(base.own) - self._last.get(base.path, (0, 0, 0.0))[2]
+            grown += _size(base.own) - self._last.get(base.path, _Seen()).own_size
         return Shape.BIGGER if grown > _LEAST_BYTES_PER_STEP * (self._clock.step - step) else None
 
     def _look_behind(self, suspect: Suspect, census: Census) -> None:
@@ -168,5 +187,5 @@ class Docket:
         return graphs.view(heads, self._clock, census.storages) if self._views_left >= 0 else None
 
 
-def _size(tally: Tally) -> float:
+def _size(tally: dict[str, float]) -> float:
     return sum(bytes_in(tally).values()) + weigh.NODE_BYTES * tally.get(GRAPHS, 0)

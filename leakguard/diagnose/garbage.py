@@ -58,14 +58,14 @@ def outlived(lead: Lead, collection: Collection, now: Situation) -> bool:
     return collection.freed < 0.4 * (lead.finding.bytes_per_step or 0) * steps
 
 
-def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> Lead | None:
+def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> list[Lead]:
     """A lead if there was too much garbage: of tensors, whose size the collector cannot see, or of anything."""
     lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
     device = next((place for place in lead.finding.growth if place != HOST), HOST)
     room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
     of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
     if not of_tensors and collection.freed < min(GIB, 0.1 * room):
-        return None
+        return []
     finding = lead.finding
     if finding.holder is None:
         title = "reference cycles pile up faster than the garbage collector frees them"
@@ -73,4 +73,4 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> Le
         identity = fingerprint("garbage")
         finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
     note = f"a collection freed {size(collection.freed)}, which was waiting for a rare full one"
-    return replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)
+    return [replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)]

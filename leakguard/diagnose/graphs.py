@@ -52,6 +52,8 @@ class GraphView:
     spent: bool
     """A backward pass has freed some of it."""
     whole: bool
+    exact: bool
+    """Whether its sizes can be trusted: it was walked whole, and every node shows what it saves."""
     numbers: frozenset[int]
     landings: frozenset[int]
     """The nodes through which one step's graph hangs on an earlier one's."""
@@ -96,6 +98,7 @@ def view(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> Gr
         link=link,
         spent=any(visit.saved()[0] for visit in walk.visits),
         whole=not walk.cut_short,
+        exact=not walk.cut_short and all(torch_private.shows_saved(visit.node) for visit in walk.visits),
         numbers=frozenset(hops),
         landings=frozenset(visit.number for visit in landings),
         own_landings=frozenset(visit.number for visit in landings if visit.node.name() in names),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from leakguard.diagnose import cycles
+from leakguard.diagnose.balance import LEAST_BYTES_PER_STEP
 from leakguard.diagnose.causes import Cause, cause_of
 from leakguard.diagnose.census import HANDLES, OPAQUE, TENSORS
 from leakguard.diagnose.edges import TRACEBACK
@@ -15,9 +16,8 @@ from leakguard.diagnose.situation import VERY_LONG, Growth, Lead, Situation, Tar
 from leakguard.diagnose.suspects import Shape, Suspect
 from leakguard.diagnose.weigh import HOST
 from leakguard.finding import Finding, Site, fingerprint
-from leakguard.sample import KIB, SIGNALS
+from leakguard.sample import SIGNALS
 
-LEAST_BYTES_PER_STEP = 0.95 * KIB
 _WAITING_GRAPH_STEPS = 300
 _ODD_GRAPH_STEPS = 128
 _HOST_SIGNALS = ("host_heap", "python_blocks", "host_anon", "host_rss", "host_pinned")
@@ -80,8 +80,8 @@ def distinct_graphs(suspects: Iterable[Suspect]) -> list[Suspect]:
     return distinct
 
 
-def leads(suspects: Iterable[Suspect], now: Situation, unexplained: float, collected_at: int) -> list[Lead]:
-    """`unexplained` is the host's growth a step that they do not account for."""
+def leads(suspects: Iterable[Suspect], now: Situation, hidden: dict[str, float], collected_at: int) -> list[Lead]:
+    """`hidden` is the growth that they do not account for. It goes to the first that could be hiding it."""
     members = [_Member(s, s.profile, cause_of(s, s.profile)) for s in suspects if s.profile and matters(s)]
     members.sort(key=lambda each: (not each.carries_chain, not each.profile.cycle, *_precedence(each.suspect)))
     bugs: list[list[_Member]] = []
@@ -94,7 +94,8 @@ def leads(suspects: Iterable[Suspect], now: Situation, unexplained: float, colle
     has_graphs = any(each.suspect.keeps_graphs and not each.suspect.unreached for each in members)
     # What graphs save, or large containers' samples pass over, looks unreached too.
     bugs = [bug for bug in bugs if not (bug[0].suspect.unreached and not bug[0].profile.cycle and has_graphs)]
-    return [lead for bug in bugs if (lead := _lead(bug, now, unexplained, collected_at))]
+    hider = next((bug for bug in bugs if bug[0].suspect.hides_memory), None)
+    return [lead for bug in bugs if (lead := _lead(bug, now, hidden if bug is hider else {}, collected_at))]
 
 
 def _precedence(suspect: Suspect) -> tuple[float, str]:
@@ -116,16 +117,14 @@ def _is_same_bug(first: _Member, other: _Member) -> bool:
     return bool(a.graph.own_landings & b.graph.landings and b.graph.own_landings & a.graph.landings)
 
 
-def _lead(bug: list[_Member], now: Situation, unexplained: float, collected_at: int) -> Lead | None:
+def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collected_at: int) -> Lead | None:
     first = bug[0]
     suspect, cause = first.suspect, first.cause
     # The same graph stands behind every path to it.
     counted = [suspect] + [each.suspect for each in bug[1:] if not (suspect.keeps_graphs and each.suspect.keeps_graphs)]
-    growth: dict[str, float] = {}
+    growth = dict(hidden)
     for place, rate in (entry for each in counted for entry in each.growth().items()):
         growth[place] = growth.get(place, 0) + rate
-    if suspect.rise(OPAQUE) > 0:
-        growth[HOST] = growth.get(HOST, 0) + unexplained
     signal = next((s for s in _signals(suspect, growth) if now.confirms(s, suspect.since)), None)
     if signal is None or (cause.kind in ("data", "frames") and sum(growth.values()) < LEAST_BYTES_PER_STEP):
         return None
@@ -216,7 +215,9 @@ def _is_due(member: _Member, signal: str, rates: dict[str, float], now: Situatio
         return False
     if member.cause.title.startswith("Lightning keeps") and now.fits(rates, now.clock.steps_left_in_epoch() or 0):
         return False
-    seen_at = suspect.latest.step if suspect.in_scope else now.clock.step
+    # A chain whose early node is alive has not been cut since the last census.
+    unbroken = suspect.shape is Shape.CHAIN and suspect.origin is not None and suspect.origin.alive()
+    seen_at = now.clock.step if unbroken or not suspect.in_scope else suspect.latest.step
     return now.has_gone_on(Growth(signal, suspect.since, seen_at, suspect.evenness, rates, _long(member, now)))
 
 

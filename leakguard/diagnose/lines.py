@@ -44,6 +44,11 @@ class Watch:
         if not dropped and (self._state > before if self._lengthens else self._state != before):
             self.hits[line] += 1
 
+    def site(self) -> Site | None:
+        """Of the lines that often change it, the first: an exception grows in every frame that it passes."""
+        most = max(self.hits.values(), default=0)
+        return next((site(*line) for line, hits in self.hits.items() if hits >= 0.4 * most), None)
+
     def release(self) -> None:
         self._parents, self._layouts = [], Layouts()
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from leakguard import torch_private
 from leakguard.diagnose import edges
 from leakguard.diagnose.layout import Kind, Layouts, kind_of
 from leakguard.diagnose.roots import Path, Root
-from leakguard.diagnose.usercode import is_user_module, module_globals
+from leakguard.diagnose.usercode import is_user_module, module_globals, module_of
 
 _MOST_ENTRIES = 200_000  # of one container
 _MOST_OBJECTS = 1_200_000
@@ -34,41 +34,43 @@ class Route:
     path: Path
     typed: str
     """With indices and keys."""
-    in_library: bool
+    home: str
+    """The module that defines the last instance on the way."""
 
 
 class Search:
     """Floods the heap a level at a time, from the user's roots and then from libraries.
 
-    It holds every object that it meets, so it must not outlive the hook call.
+    With no roots it is a quick search of libraries for containers: it passes over functions, and over
+    what the collector does not track. It holds every object that it meets, so it must not outlive the hook call.
     """
 
-    def __init__(self, target_ids: Iterable[int], roots: Sequence[Root], seconds: float) -> None:
+    def __init__(self, target_ids: Iterable[int], roots: Sequence[Root] | None, seconds: float, only: str = "") -> None:
         self.routes: dict[int, Route] = {}
         """By the target's id."""
         self.finished = True
         self._wanted = set(target_ids)
+        self._quick = roots is None
         self._deadline = time.thread_time() + seconds
-        self._treatment: dict[int, int] = {}
+        self._treatment = {id(FunctionType): _SKIP} if self._quick else {}
         modules = {name: module_globals(module) for name, module in list(sys.modules.items())}
         self._seen = {*map(id, modules.values()), id(sys.modules)}
-        self._flood({id(thing): root.path for root in reversed(roots) for thing in root.objects}, roots, False)
+        self._flood(roots or [], False)
         if self._wanted:
-            libraries = [Root(Path(name), [space]) for name, space in modules.items() if not is_user_module(name)]
-            libraries.sort(key=lambda root: len(root.path.root))
-            self._seen.difference_update(id(root.objects[0]) for root in libraries)
-            self._flood({id(root.objects[0]): root.path for root in reversed(libraries)}, libraries, True)
+            names = sorted((name for name in modules if _is_library(name) and only in ("", name)), key=len)
+            self._seen.difference_update(id(modules[name]) for name in names)
+            self._flood([Root(Path(name), [modules[name]]) for name in names], True)
 
-    def _flood(self, names: dict[int, Path], roots: Sequence[Root], in_library: bool) -> None:
+    def _flood(self, roots: Sequence[Root], in_library: bool) -> None:
+        names = {id(thing): root.path for root in reversed(roots) for thing in root.objects}
         levels: list[list[Any]] = []
         level = self._fresh([thing for root in roots for thing in root.objects])
         while level and self._wanted:
-            levels.append(level)
             for target in [thing for thing in level if id(thing) in self._wanted]:
                 self._wanted.discard(id(target))
-                chain = self._chain(target, levels[:-1])
-                if chain:
+                if chain := self._chain(target, levels):
                     self.routes[id(target)] = _route(names[id(chain[0])], chain, in_library)
+            levels.append(level)
             level = []
             for chunk in _chunks(levels[-1] if self._wanted else []):
                 if time.thread_time() > self._deadline or len(self._seen) > _MOST_OBJECTS:
@@ -79,13 +81,14 @@ class Search:
     def _fresh(self, things: list[Any]) -> list[Any]:
         seen, wanted, treatment = self._seen, self._wanted, self._treatment
         fresh = []
-        for thing in things:
-            how = treatment.get(id(type(thing)))
-            if how is None:
-                how = treatment[id(type(thing))] = _treatment_of(type(thing))
-            if (how != _SKIP or id(thing) in wanted) and id(thing) not in seen:
-                seen.add(id(thing))
-                fresh.append(thing)
+        for thing in filter(gc.is_tracked, things) if self._quick and wanted.isdisjoint(map(id, things)) else things:
+            if id(thing) not in seen:
+                how = treatment.get(id(type(thing)))
+                if how is None:
+                    how = treatment[id(type(thing))] = _treatment_of(type(thing))
+                if how != _SKIP or id(thing) in wanted:
+                    seen.add(id(thing))
+                    fresh.append(thing)
         return fresh
 
     def _referents(self, things: list[Any]) -> list[Any]:
@@ -113,6 +116,10 @@ class Search:
         return chain
 
 
+def _is_library(module: str) -> bool:
+    return not is_user_module(module) and module.partition(".")[0] not in ("leakguard", "linecache")
+
+
 def _chunks(things: list[Any]) -> Iterator[list[Any]]:
     return (things[start : start + _CHUNK] for start in range(0, len(things), _CHUNK))
 
@@ -136,6 +143,7 @@ def _hidden_referents(thing: Any) -> list[Any]:
 def _route(start: Path, chain: list[Any], in_library: bool) -> Route:
     layouts = Layouts()
     labels, typed = [], start.root
+    homes = [module_of(type(thing)) for thing in chain if layouts.of(thing).kind is Kind.INSTANCE]
     if in_library and len(chain) > 1:
         name = next(str(key) for key, value in list(chain[0].items()) if value is chain[1])
         labels, typed, chain = ["." + name], f"{typed}.{name}", chain[1:]
@@ -144,7 +152,7 @@ def _route(start: Path, chain: list[Any], in_library: bool) -> Route:
         labels.append(label)
         typed += _index(chain[0], chain[hops], layouts) if label == edges.ITEMS else label
         chain = chain[hops:]
-    return Route(Path(start.root, start.scope, tuple(labels)), typed, in_library)
+    return Route(Path(start.root, start.scope, tuple(labels)), typed, homes[-1] if homes else start.root)
 
 
 def _label(chain: list[Any], layouts: Layouts) -> tuple[str, int]:

@@ -9,15 +9,14 @@ from leakguard.diagnose import cycles, profile, source, survey, workers
 from leakguard.diagnose.census import Census
 from leakguard.diagnose.docket import Docket
 from leakguard.diagnose.edges import TRACEBACK
-from leakguard.diagnose.paths import Search
 from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Named, Path, Roots
+from leakguard.diagnose.strays import Strays
 from leakguard.diagnose.suspects import Shape, Suspect
 from leakguard.probes.clock import Clock
 
-_MOST_ADOPTED = 16
+_MOST_ADOPTED = 32
 _MOST_PROFILES = 16
-_SEARCH_SECONDS = 0.4
 
 
 class Searcher:
@@ -28,10 +27,7 @@ class Searcher:
         self.finished = True
         """Whether the latest census saw everything."""
         self.largest: list[tuple[str, dict[str, float]]] = []
-        self.strays: list[int] = []
-        """The ids of containers outside the user's variables that have grown, and have no name yet."""
-        self._lengths: dict[int, int] = {}
-        self._nameless: set[int] = set()
+        self.strays = Strays()
 
     def census(self, wide: bool, of_loaders: bool) -> list[Suspect]:
         """Returns the new suspects."""
@@ -41,7 +37,8 @@ class Searcher:
             self.finished = census.finished and not (wide and survey.heap_is_too_large())
             wide = wide and self.finished
             if wide:
-                self._survey(census)
+                for roots in survey.unreached(census.seen):
+                    census.count(roots)
             if of_loaders and self.loaders is None:
                 self.loaders = workers.inspect(census.loaders)
             new = self.docket.update(census, wide)
@@ -49,30 +46,22 @@ class Searcher:
             source.forget()
             return new
 
-    def name_strays(self) -> bool:
-        """Find the paths to the growing containers, and make them roots. Says whether any was found."""
-        wanted, self.strays = set(self.strays), []
+    def scan_libraries(self, step: int) -> None:
         with hands_off():
-            search = Search(wanted, self.roots.collect(), _SEARCH_SECONDS)
-        self._nameless |= wanted
-        paths = {route.path for route in search.routes.values() if route.in_library and route.path.labels} - set(self.roots.adopted)
-        self.roots.adopted += sorted(paths, key=str)[: _MOST_ADOPTED - len(self.roots.adopted)]
+            self.strays.scan(step, Census().count(self.roots.collect()).seen)
+
+    def adopt_strays(self) -> bool:
+        """Make roots of the libraries' growing containers. Says whether there were any."""
+        with hands_off():
+            paths = [path for path in self.strays.name() if path not in self.roots.adopted]
+        paths = paths[: _MOST_ADOPTED - len(self.roots.adopted)]
+        self.roots.adopted += paths
         return bool(paths)
 
     def rest(self) -> None:
         """Give back the memory of the last census."""
         self.docket.forget_census()
-        self._lengths = {}
-
-    def _survey(self, census: Census) -> None:
-        everything = survey.Survey(census.seen)
-        lengths = everything.container_lengths()
-        grown = {key: size - self._lengths[key] for key, size in lengths.items() if size > self._lengths.get(key, size)}
-        self._lengths = lengths
-        if len(self._nameless) < 8 * _MOST_ADOPTED:
-            self.strays = sorted(grown.keys() - self._nameless, key=grown.__getitem__, reverse=True)[:_MOST_ADOPTED]
-        for roots in everything.unreached():
-            census.count(roots)
+        self.strays = Strays()
 
     def _describe(self, suspects: Iterable[Suspect], census: Census) -> None:
         waiting = [s for s in suspects if s.established and s.profile is None and s.path in census.branches]

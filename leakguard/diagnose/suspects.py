@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from leakguard.diagnose.census import GRAPHS, bytes_in
+from leakguard.diagnose.census import GRAPHS, OPAQUE, bytes_in
 from leakguard.diagnose.graphs import GraphView, Layer
 from leakguard.diagnose.profile import Profile
 from leakguard.diagnose.roots import UNREACHED, Path
@@ -104,6 +104,11 @@ class Suspect:
     @property
     def keeps_graphs(self) -> bool:
         return self.graph_per_step is not None and (self.shape is Shape.CHAIN or self.rise(GRAPHS) > 0)
+
+    @property
+    def hides_memory(self) -> bool:
+        """It keeps extension objects or nodes whose size cannot be read."""
+        return self.rise(OPAQUE) > 0 or (self.keeps_graphs and not (self.graph and self.graph.exact))
 
     @property
     def nodes_per_step(self) -> float:

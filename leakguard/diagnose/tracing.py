@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from leakguard import alerts
+from leakguard.diagnose.cycles import AUTOCAST
 from leakguard.diagnose.lines import LineLog, Watch
 from leakguard.diagnose.roots import Roots, follow
 from leakguard.diagnose.situation import Lead
-from leakguard.diagnose.source import site
 from leakguard.diagnose.suspects import Shape, Suspect
 from leakguard.diagnose.unheld import Clues
 from leakguard.probes.host import BlocksProbe, FilesProbe
@@ -49,10 +49,15 @@ class Trace:
             # The state grows in `step()`, but the mistake is where the parameters are swapped.
             self._makers[suspect] = Watch(levels[-2], (".param_groups", "[]", "['params']", "[]"), lengthens=False)
 
+    @property
+    def wants_census(self) -> bool:
+        """Whether there are nodes whose makers it can name."""
+        return any(suspect.graph is not None for suspect in self._suspects)
+
     def step(self) -> bool:
         """Whether it has seen enough."""
         self._steps += 1
-        waiting = self._running and not all(watch.hits for watch in self._stores.values())
+        waiting = self._running and not all(watch.hits for watch in (*self._stores.values(), *self._makers.values()))
         out_of_time = time.perf_counter() - self._started > _MOST_SECONDS
         return self._steps >= (_MOST_STEPS if waiting and not out_of_time else _LEAST_STEPS)
 
@@ -66,11 +71,12 @@ class Trace:
         if self._log.tracer.error is not None:
             alerts.turned_off("line tracing", self._log.tracer.error)
         for suspect, watch in self._stores.items():
-            suspect.stored_at = site(*watch.hits.most_common(1)[0][0]) if watch.hits else suspect.stored_at
+            suspect.stored_at = watch.site() or suspect.stored_at
         for suspect, watch in self._makers.items():
-            suspect.created_at = site(*watch.hits.most_common(1)[0][0]) if watch.hits else suspect.created_at
+            suspect.created_at = watch.site() or suspect.created_at
         for suspect in self._suspects:
-            if suspect.profile is not None:  # a line that never ran is not the one
+            # A line that never ran is not the one, unless the mistake is that it runs only once.
+            if suspect.profile is not None and suspect.profile.cycle != AUTOCAST:
                 ran = self._log.tracer.executed
                 sites = sorted(suspect.profile.sites, key=lambda each: (each.file, each.line) not in ran)
                 suspect.profile = replace(suspect.profile, sites=tuple(sites))

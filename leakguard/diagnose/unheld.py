@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 
 from leakguard.detect.trend import Trend
 from leakguard.diagnose import held
-from leakguard.diagnose.census import HANDLES, OPAQUE, TENSORS
+from leakguard.diagnose.balance import LEAST_RESIDENT, Balance
+from leakguard.diagnose.census import TENSORS
 from leakguard.diagnose.situation import Growth, Lead, Situation
 from leakguard.diagnose.suspects import Suspect
 from leakguard.diagnose.weigh import HOST
 from leakguard.finding import Finding, Site, fingerprint
-from leakguard.sample import BYTES_PER_BLOCK, KIB, MIB, SIGNALS, Sample
+from leakguard.sample import KIB, MIB, SIGNALS, Sample
 from leakguard.wording import size
 
 _LEAST_NATIVE = 4 * KIB
-_LEAST_RESIDENT = 32 * KIB
 _LEAST_FRAGMENTED = 64 * MIB
 _NATIVE_FIX = "free the buffer in the native code; to find its C stack, run a few steps under memray --native"
 
@@ -32,45 +32,6 @@ class Clues:
     device: str = "device"
     driver_is_ours: bool = False
     searched_all: bool = True
-
-
-class Balance:
-    """The signals' growth a step, less what the suspects account for."""
-
-    def __init__(self, suspects: Sequence[Suspect], now: Situation) -> None:
-        self.now, self.suspects = now, suspects
-        growths = [suspect.growth() for suspect in suspects]
-        # What a graph or an extension object keeps is only roughly known.
-        rough = [s for s in suspects if s.keeps_graphs or s.rise(OPAQUE) > 0]
-        self.is_rough = any(s.rise(OPAQUE) > 0 or not (s.graph and s.graph.whole) for s in rough)
-        margin = 2.0 if rough else 1.3
-        held_host = sum(growth.get(HOST, 0) for growth in growths)
-        held_device = sum(sum(growth.values()) for growth in growths) - held_host
-        self.objects = BYTES_PER_BLOCK * self._rate("python_blocks")
-        self.host = max(0.0, self._rate("host_heap") + self.objects - margin * held_host)
-        self.device = max(0.0, self._rate("device_allocated") - margin * held_device)
-        self.nodes = 0.0 if any(suspect.keeps_graphs for suspect in suspects) else self._rate("autograd_nodes")
-        self.files = max(0.0, self._rate("open_files") - 2 * sum(suspect.rate(HANDLES) for suspect in suspects))
-        self.mapped = self.fragmented = 0.0
-        if resident := now.trends.get("host_anon"):
-            in_use, free = now.rate("host_heap", resident.since), now.rate("heap_free", resident.since)
-            objects = BYTES_PER_BLOCK * now.rate("python_blocks", resident.since)
-            beyond = resident.rate - max(0, in_use) - 2 * max(0, objects)
-            self.fragmented = min(beyond, free) if free > 2 * in_use else 0.0
-            self.mapped = (
-                min(beyond, now.rate("host_virtual", resident.since) - in_use - objects)
-                - max(0, free)
-                - margin * held_host
-            )
-
-    def _rate(self, signal: str) -> float:
-        return self.now.trends[signal].rate if signal in self.now.trends else 0.0
-
-    @property
-    def is_open(self) -> bool:
-        """Whether enough is unexplained to search beyond the user's variables."""
-        in_bytes = max(self.host, self.device) >= held.LEAST_BYTES_PER_STEP or self.mapped >= _LEAST_RESIDENT
-        return in_bytes or self.nodes > 0 or self.files > 0
 
 
 def leads(balance: Balance, clues: Clues) -> Iterator[Lead]:
@@ -109,7 +70,7 @@ def _bytes(balance: Balance, clues: Clues) -> Iterator[Lead]:
         title = "device tensors are piling up, and no Python object holds them"
         fix = "look for a C++ extension that keeps tensors; oom_snapshot records where each block was allocated"
         yield _lead(now, "device_allocated", clues, "native-heap", title, fix, {clues.device: balance.device})
-    if balance.mapped >= _LEAST_RESIDENT:
+    if balance.mapped >= LEAST_RESIDENT:
         title = "native code maps memory and never unmaps it"
         yield _lead(now, "host_anon", clues, "native-heap", title, _NATIVE_FIX, {HOST: balance.mapped})
     elif balance.host < _LEAST_NATIVE:
@@ -125,7 +86,7 @@ def _bytes(balance: Balance, clues: Clues) -> Iterator[Lead]:
 
 def _fragmentation(balance: Balance, clues: Clues) -> Iterator[Lead]:
     now = balance.now
-    if balance.fragmented >= _LEAST_RESIDENT and now.trends["host_anon"].rise >= _LEAST_FRAGMENTED:
+    if balance.fragmented >= LEAST_RESIDENT and now.trends["host_anon"].rise >= _LEAST_FRAGMENTED:
         title = "the host's heap is fragmenting: memory in use hardly grows, but resident memory does"
         fix = "write small results into one preallocated tensor, or keep Python numbers; or set MALLOC_MMAP_THRESHOLD_=65536"
         lead = _lead(now, "host_anon", clues, "fragmentation", title, fix, {HOST: balance.fragmented}, searched=False)

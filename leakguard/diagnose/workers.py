@@ -142,10 +142,10 @@ def _table(census: Census, parts: list[tuple[Path, Any, list[Statement]]]) -> Ca
     return Candidate(str(path), next(iter(made), None), next(iter(reads), None))
 
 
-def lead(loaders: Loaders, now: Situation) -> Lead | None:
+def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
     trend = now.trends.get("worker_memory")
-    if trend is None:
-        return None
+    if trend is None or loaders is None:
+        return []
     rates = {"workers": trend.rate}
     due = now.has_gone_on(Growth("worker_memory", trend.since, now.clock.step, trend.evenness, rates))
     allocates = now.rate("worker_anon", trend.since) > 0.5 * trend.rate
@@ -180,4 +180,4 @@ def lead(loaders: Loaders, now: Situation) -> Lead | None:
         growth=rates,
         fix=fix,
     )
-    return Lead(finding, due, frozenset({"workers"}))
+    return [Lead(finding, due, frozenset({"workers"}))]

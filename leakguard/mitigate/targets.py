@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -24,8 +23,7 @@ def find(target: Target, roots: Roots, newest: int | None) -> list[Any]:
     """Newest first. With `newest`, only that many entries of each container, or only young objects."""
     if target.cycle is not None:
         young = newest is not None or survey.heap_is_too_large()
-        things = [*gc.get_objects(1), *gc.get_objects(0)] if young else gc.get_objects()
-        return list(_in_cycles(things, target))[::-1]
+        return list(_in_cycles(survey.oldest_first(2 if young else 3), target))[::-1]
     layouts, found = Layouts(), []
     for path in target.paths:
         root = roots.find(path)

@@ -8,6 +8,8 @@ from collections import deque
 
 from leakguard.torch_private import nodes_created
 
+NEVER = 2**62
+"""As a step."""
 _STEPS_REMEMBERED = 2048
 
 

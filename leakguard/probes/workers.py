@@ -18,7 +18,7 @@ from leakguard.probes import procfs
 from leakguard.probes.host import portable_memory
 from leakguard.sample import KIB, Sample
 
-_SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty): +(\d+)")
+_SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty|Shared_Dirty): +(\d+)")
 _COHORT_TICKS = 50  # half a second: a loader starts its workers back to back
 _COHORT_SIZE_RATIO = 1.25
 
@@ -70,7 +70,8 @@ def _shared_bytes(pid: int, siblings: int) -> float | None:
     if b"Pss_Anon" in sizes:
         # A page shared by the parent and n workers counts 1/(n+1) towards Pss_Anon and a private one counts in
         # full. Unlike Private_Dirty, this is not moved by batches in shared memory or by newly written files.
-        return min(anon, (anon - sizes[b"Pss_Anon"]) * (siblings + 1) / siblings)
+        # It comes out too high where further processes share the pages, and Shared_Dirty then bounds it.
+        return min(anon, (anon - sizes[b"Pss_Anon"]) * (siblings + 1) / siblings, sizes.get(b"Shared_Dirty", anon))
     return max(0, anon - sizes[b"Private_Dirty"])  # before Linux 5.3
 
 

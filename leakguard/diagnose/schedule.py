@@ -1,0 +1,70 @@
+"""When the next census is due: soon while something is new, ever later while nothing is, and within a budget."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from leakguard.detect.trend import Trend
+from leakguard.probes.clock import Clock
+
+FIRST_GAP = 8
+_CREDIT_SECONDS = 3.0  # spent freely; after that, diagnosis earns a share of the run's time
+_EARNED_SHARE = 0.012
+_IDLE_SHARE = 0.003  # what censuses cost once the gaps between them have stopped growing
+_EPOCH_CENSUSES = 6
+_EAGER_CENSUSES = 24
+
+
+class Schedule:
+    def __init__(self, clock: Clock) -> None:
+        self.censuses = 0
+        self.last_census, self.next_census = -1, 0
+        self.fastest: dict[str, float] = {}
+        """By signal, the rate at which it last counted as new growth."""
+        self.hurry_until = -1
+        self._clock = clock
+        self._gap = float(FIRST_GAP)
+        self._epoch_censuses = 0
+        self._credit, self._credited_at = _CREDIT_SECONDS, clock.now
+
+    @property
+    def can_pay(self) -> bool:
+        earned = _EARNED_SHARE * (self._clock.now - self._credited_at)
+        self._credit, self._credited_at = min(_CREDIT_SECONDS, self._credit + earned), self._clock.now
+        return self._credit > 0 or self._clock.step <= self.hurry_until
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the last census is too old to be worth its memory."""
+        return self.censuses > 0 and self._clock.step > self.last_census + max(200, 2 * self._gap)
+
+    def pay(self, seconds: float) -> None:
+        self._credit -= seconds
+
+    def soon(self, steps: int = FIRST_GAP) -> None:
+        self._gap = FIRST_GAP
+        self.next_census = min(self.next_census, max(self._clock.step, self.last_census + steps))
+
+    def census_is_due(self, trends: Mapping[str, Trend]) -> bool:
+        step = self._clock.step
+        if step <= self.hurry_until:
+            return step > self.last_census
+        for signal, trend in trends.items():
+            if trend.rate > 2 * self.fastest.get(signal, 0):  # new growth, whatever is known about the old
+                self.fastest[signal] = trend.rate
+                self.soon()
+        if not trends or step >= self.next_census:
+            return bool(trends)
+        # Growth by epochs shows only between censuses on either side of an epoch's end.
+        crossed = step >= self.last_census + FIRST_GAP and self._clock.epoch_ends(self.last_census, step) > 0
+        self._epoch_censuses += crossed
+        return crossed and self._epoch_censuses <= _EPOCH_CENSUSES
+
+    def took_census(self, seconds: float, unconfirmed: bool) -> None:
+        """`unconfirmed`: something has grown once, and the next census will tell whether it goes on."""
+        self.censuses += 1
+        if unconfirmed:
+            self._gap = FIRST_GAP if self.censuses < _EAGER_CENSUSES else max(FIRST_GAP, self._gap / 2)
+        self.last_census, self.next_census = self._clock.step, self._clock.step + int(self._gap)
+        longest = seconds / (_IDLE_SHARE * max(self._clock.step_seconds, 1e-4))
+        self._gap = min(self._gap * 1.5, max(100.0, longest))
