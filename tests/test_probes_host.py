@@ -46,7 +46,7 @@ def resident(mib):
 
 
 def growth(before, after):
-    return {name: after[name] - before[name] for name in before}
+    return {name: after[name] - before[name] for name in before if name != "host_virtual"}
 
 
 def in_forked_child(function):
@@ -97,6 +97,15 @@ def test_a_mapped_file_is_resident_but_not_anonymous(tmp_path, either_source):
     with open(tmp_path / "data", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         data[:: mmap.PAGESIZE]
         assert growth(before, probe.read()) == {"host_rss": about(32), "host_anon": about(0)}
+
+
+def test_untouched_pages_count_as_virtual_only():
+    probe = RssProbe()
+    before = probe.read()
+    with mmap.mmap(-1, 32 * MIB, flags=mmap.MAP_PRIVATE):
+        after = probe.read()
+    assert after["host_virtual"] - before["host_virtual"] == about(32)
+    assert growth(before, after) == {"host_rss": about(0), "host_anon": about(0)}
 
 
 def test_a_probe_inherited_by_fork_measures_the_child():
