@@ -1,4 +1,4 @@
-"""Passes settings down to, and findings up from, the processes that a Trainer launches.
+"""Passes settings down to, and findings up from, the processes that a script or a Trainer launches.
 
 Every Lightning Trainer imports this module through an entry point, so it imports next to nothing.
 """
@@ -14,22 +14,71 @@ import tempfile
 import time
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from leakguard.finding import Finding, merge
 
 VARIABLE = "LEAKGUARD_RUN"
-"""Set by `leakguard run` to its settings, as JSON."""
+"""Set by `leakguard run` to its `Run`, as JSON."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One `leakguard run` command, as every process that it starts sees it."""
+
+    settings: dict[str, Any]
+    log_dir: str | None = None
+    owner: int = field(default_factory=os.getpid)
+    mailbox: str = field(default_factory=lambda: str(_new_mailbox()))
+
+    @classmethod
+    def current(cls) -> Run | None:
+        try:
+            return cls(**json.loads(os.environ[VARIABLE]))
+        except (KeyError, TypeError, ValueError):
+            return None
+
+
+@dataclass
+class Ledger:
+    """What the guards of this process have done under `leakguard run`, the script's own included."""
+
+    running: dict[int, dict[str, Finding]] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    saw_steps: bool = False
+    make_way: Callable[[], None] = lambda: None
+
+    def enter(self, findings: Iterable[Finding]) -> None:
+        """Note that steps were seen, and these findings made."""
+        self.saw_steps, self.findings = True, merge([*findings, *self.findings])
+        if (run := Run.current()) is not None and run.owner != os.getpid():
+            post(Path(run.mailbox), self.findings)
+
+
+ledger = Ledger()
+
+
+def guard_begins(book: dict[str, Finding]) -> None:
+    """An integration starts a guard, so `leakguard run` need not look for steps until it ends."""
+    if VARIABLE in os.environ:
+        ledger.saw_steps, ledger.running[id(book)] = True, book
+        ledger.make_way()
+
+
+def guard_ends(book: dict[str, Finding]) -> None:
+    if ledger.running.pop(id(book), None) is not None:
+        ledger.enter(book.values())
 
 
 def lightning_callbacks() -> list[Any]:
-    if VARIABLE not in os.environ:
+    if (run := Run.current()) is None:
         return []
     from leakguard.integrations.script_lightning import ScriptGuard
 
-    return [ScriptGuard(json.loads(os.environ[VARIABLE]))]
+    return [ScriptGuard(run)]
 
 
 class Mailbox:
@@ -37,12 +86,12 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._owner = os.getpid()
-        self._folder = Path(tempfile.gettempdir(), f"leakguard-{uuid.uuid4().hex}")  # made only when needed
+        self._folder = _new_mailbox()
         weakref.finalize(self, _discard, self._owner, self._folder)
 
     def send(self, findings: Iterable[Finding]) -> None:
         parent = multiprocessing.parent_process()
-        if parent is not None and parent.pid == self._owner:
+        if parent is not None and parent.pid == self._owner and (findings := list(findings)):
             post(self._folder, findings)
 
     def collect(self) -> list[Finding]:
@@ -54,17 +103,21 @@ class Mailbox:
 
 
 def post(folder: Path, findings: Iterable[Finding]) -> None:
-    if data := [finding.to_dict() for finding in findings]:
-        with contextlib.suppress(OSError):  # they have been shown and recorded already
-            folder.mkdir(mode=0o700, exist_ok=True)
-            draft = folder / f"{time.time_ns()}-{os.getpid()}"
-            draft.write_text(json.dumps(data))
-            draft.replace(draft.with_suffix(".json"))
+    with contextlib.suppress(OSError):  # they have been shown and recorded already
+        folder.mkdir(mode=0o700, exist_ok=True)
+        draft = folder / f"{time.time_ns()}-{os.getpid()}"
+        draft.write_text(json.dumps([finding.to_dict() for finding in findings]))
+        draft.replace(draft.with_suffix(".json"))
 
 
 def read_posts(folder: Path) -> list[Finding]:
     newest_first = sorted(folder.glob("*.json"), reverse=True)
     return merge(Finding.from_dict(each) for path in newest_first for each in json.loads(path.read_text()))
+
+
+def _new_mailbox() -> Path:
+    """The folder is made only when there is something to post."""
+    return Path(tempfile.gettempdir(), f"leakguard-{uuid.uuid4().hex}")
 
 
 def _discard(owner: int, folder: Path) -> None:

@@ -1,0 +1,56 @@
+"""The `leakguard` command. Each subcommand imports what it needs, so that help and errors come at once."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from leakguard.errors import ConfigError, RecordError
+from leakguard.version import __version__
+from leakguard.wording import plain
+
+BAD_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    options = _parser().parse_args(argv)
+    command = importlib.import_module(f"{__name__}.{options.command}")
+    try:
+        prepared = command.prepare(options)
+    except (ConfigError, RecordError) as error:
+        for line in str(error).split("\n"):
+            print(f"leakguard {options.command}: {plain(line)}", file=sys.stderr)
+        return BAD_INPUT
+    return int(command.execute(options, prepared))  # outside the try: a script's errors are its own
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="leakguard", description="The memory-leak guard for PyTorch training.")
+    parser.add_argument("--version", action="version", version=f"leakguard {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description, usage=usage, allow_abbrev=False)
+
+    run = add("run", "guard a script with no edit", "leakguard run [options] (SCRIPT | -m MODULE) [ARGS ...]")
+    run.epilog = "Options come before the script. With torchrun: torchrun [its options] -m leakguard run train.py"
+    run.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+    run.add_argument("--action", help="log, warn (the default), raise, stop or mitigate; overrides the file")
+    run.add_argument("--log-dir", metavar="DIR", help="where TensorBoard events and the run record go")
+    run.add_argument(
+        "--fail-on-findings", action="store_true", help="exit with 3 if the script succeeds but there are findings"
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+
+    report = add("report", "show the curves and findings of a finished, running or killed run")
+    report.add_argument("place", metavar="DIR", help="a log folder, searched with all below it, or one record")
+    report.add_argument("--json", action="store_true", help="print JSON, for programs")
+
+    check = add("check", "validate a config, and show its settings and this machine's signals")
+    check.add_argument("config", metavar="CONFIG", nargs="?", help="a YAML file; without one, the defaults")
+    return parser

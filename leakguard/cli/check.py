@@ -1,0 +1,74 @@
+"""`leakguard check`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+
+from leakguard.cli.console import show
+from leakguard.config import Config, Share, load_config
+from leakguard.sample import SIGNALS
+from leakguard.wording import plain, size
+
+
+def prepare(options: Namespace) -> Config:
+    return load_config(options.config)
+
+
+def execute(options: Namespace, config: Config) -> int:
+    heading = f"{plain(options.config)} is valid. Settings in force:" if options.config else "Default settings:"
+    show("\n  ".join([heading, *_settings(config)]))
+    show("\n  ".join(["\nSignals on this machine:", *_signals(config)]))
+    show("\n  ".join(["\nLimits:", *_limits()]))
+    return 0
+
+
+def _settings(config: Config) -> Iterator[str]:
+    for name, value in config.to_dict().items():
+        if name == "thresholds" and value:
+            yield "thresholds:"
+            for signal, bounds in value.items():
+                shown = (f"{key}: {_bound(signal, getattr(config.thresholds[signal], key))}" for key in bounds)
+                yield f"  {signal}: {{{', '.join(shown)}}}"
+        else:
+            yield plain(f"{name}: {_yaml(value)}")
+
+
+def _yaml(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_yaml, value))}]"
+    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value, ensure_ascii=False)
+
+
+def _bound(signal: str, bound: float | Share) -> str:
+    if isinstance(bound, Share):
+        return str(bound)
+    return size(bound) if SIGNALS[signal].in_bytes else f"{bound:.12g}"
+
+
+def _signals(config: Config) -> Iterator[str]:
+    # The probes load torch, which a bad config need not wait for.
+    from leakguard.probes.device import DeviceProbe
+    from leakguard.probes.heap import HeapProbe
+    from leakguard.probes.nvml import NvmlProbe
+
+    device, heap = DeviceProbe(), HeapProbe()
+    absent = device.absent() | NvmlProbe(device).absent()
+    remarks = {"worker_memory": "while a DataLoader has workers"}
+    if heap.blinded:
+        remarks["host_heap"] = f"as anonymous RSS, which is noisier: {heap.blinded}"
+    heap.close()
+    for signal in SIGNALS:
+        if signal in absent:
+            unused = "; its threshold has no effect here" if signal in config.thresholds else ""
+            yield plain(f"{signal:18}no: {absent[signal]}{unused}")
+        else:
+            yield f"{signal:18}yes" + (f", {remarks[signal]}" if signal in remarks else "")
+
+
+def _limits() -> Iterator[str]:
+    from leakguard.probes.limits import host_ceilings
+
+    for ceiling in host_ceilings():
+        yield f"{ceiling.name}: {size(ceiling.capacity)}, of which {size(ceiling.used)} is in use"

@@ -1,0 +1,43 @@
+"""`leakguard run`."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from leakguard.config import load_config
+from leakguard.errors import ConfigError
+from leakguard.integrations.handoff import Run
+from leakguard.integrations.script import run_guarded
+from leakguard.integrations.script_main import Program
+
+
+def prepare(options: Namespace) -> tuple[Program, Run]:
+    is_module = options.module is not None
+    # argparse ends `-m`'s share at a `--`, which is the module's own argument like any other.
+    words = options.module + options.script if is_module else options.script[options.script[:1] == ["--"] :]
+    if not words:
+        raise ConfigError("name a script or a module: leakguard run train.py, or leakguard run -m package.train")
+    if not is_module and not os.path.exists(words[0]):
+        raise ConfigError(f"{words[0]}: no such file{_hint(words[0])}")
+    settings = load_config(options.config, action=options.action).to_dict()
+    # The script may change directory.
+    log_dir = options.log_dir and _absolute(options.log_dir)
+    settings |= {name: _absolute(settings[name]) for name in ("checkpoint_dir", "oom_snapshot") if settings[name]}
+    return Program(words[0], words[1:], is_module), Run(settings, log_dir or None)
+
+
+def execute(options: Namespace, prepared: tuple[Program, Run]) -> int:
+    return run_guarded(*prepared, fail_on_findings=options.fail_on_findings)
+
+
+def _absolute(folder: str) -> str:
+    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
+
+
+def _hint(word: str) -> str:
+    if word.startswith("python"):
+        return ". leakguard run takes the place of python: leakguard run train.py"
+    if word in ("torchrun", "accelerate", "deepspeed"):
+        return ". The launcher comes first: torchrun [its options] -m leakguard run train.py"
+    return ""

@@ -1,0 +1,184 @@
+"""`LeakGuardCallback`: the guard in a Hugging Face `Trainer`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        "LeakGuardCallback needs Hugging Face transformers, which the extra torch-leakguard[transformers] installs",
+        name=error.name,
+    ) from None
+
+from leakguard import alerts
+from leakguard.config import ConfigSource, Settings, load_config
+from leakguard.diagnose.usercode import adopt_package
+from leakguard.finding import Finding
+from leakguard.guard import Guard, Setting
+from leakguard.integrations import handoff
+from leakguard.integrations import transformers_trainer as adapter
+from leakguard.report.outputs import Destination
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_MOST_LOG_GAP = 50  # the Trainer's default of 500 steps would draw next to nothing
+
+
+class LeakGuardCallback(TrainerCallback):
+    """Guards `train`, `evaluate` and `predict`: `Trainer(..., callbacks=[LeakGuardCallback()])`.
+
+    Args:
+        config: A YAML file, a mapping or a `Config`.
+        settings: Any setting of `Config`, which overrides the one in `config`.
+
+    Raises:
+        ConfigError: If a setting is unknown or malformed.
+    """
+
+    def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
+        self.config = load_config(config, **settings)
+        self._book: dict[str, Finding] = {}
+        self._guard: Guard | None = None
+        self._undo: contextlib.ExitStack | None = None
+        self._phase: str | None = None
+        self._every = self._first_step = self._evaluated = 0
+        self._at_optimizer_step = self._evaluating = self._stopping = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each bug, during and after the run."""
+        return list(self._book.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_guard": None, "_undo": None, "_phase": None}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._abort(InterruptedError())  # a loop whose error went unseen
+        self._first_step = state.global_step * args.gradient_accumulation_steps
+        self._begin(args, adapter.calling_trainer(), "train")
+        self._phase, self._stopping = "train", False
+        self._every = self.config.log_every or min(int(state.logging_steps or _MOST_LOG_GAP), _MOST_LOG_GAP) or 1
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._guard is not None:
+            self._guard.clock.end_epoch()
+            self._guard.clock.epoch_length = _length(kwargs.get("train_dataloader"))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._guard is not None:
+            self._guard.batch_begins()
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._guard is not None:
+            self._at_optimizer_step = False
+            self._guard.step(None, (state.global_step + 1) % self._every == 0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (guard := self._guard) is None:
+            return
+        self._at_optimizer_step, axis = True, state.global_step
+        guard.step(None if axis % self._every else axis, (axis + 1) % self._every == 0)
+        if guard.should_stop and not self._stopping:
+            self._stopping = control.should_training_stop = True
+            control.should_evaluate, control.should_save = False, guard.ranks_agree
+            if not guard.ranks_agree:
+                alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._stopping and self._guard is not None and state.is_world_process_zero:
+            alerts.log.warning(f"LeakGuard: stopping at checkpoint-{state.global_step}; resume_from_checkpoint=True")
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._stopping:
+            control.should_evaluate = control.should_save = False  # memory is short, and this step has been saved
+        elif self._guard is not None:
+            self._guard.side_phase_begins()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._finish(state.global_step)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._phase is None:
+            self._first_step = 0
+            self._begin(args, adapter.calling_trainer(), "evaluation")
+            self._phase, self._every = "evaluation", self.config.log_every or _MOST_LOG_GAP
+            if self._guard is not None:
+                self._guard.clock.epoch_length = _length(kwargs.get("eval_dataloader"))
+        if (guard := self._guard) is None:
+            return
+        if self._phase == "train":
+            if not self._evaluating:
+                guard.side_phase_begins()
+            self._evaluating, self._at_optimizer_step = True, False
+            guard.side_step("validation")
+        else:
+            self._evaluated += 1
+            done = guard.clock.step + 1
+            guard.step(None if done % self._every else self._evaluated, (done + 1) % self._every == 0)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, *_: Any, **kwargs: Any) -> None:
+        self._evaluating = False
+        if self._phase != "train":
+            self._finish(self._evaluated)
+        elif self._guard is not None:
+            self._guard.side_phase_ends("validation", state.global_step)
+
+    on_predict = on_evaluate
+
+    def _begin(self, args: Any, trainer: Any, phase: str) -> None:
+        if not self.config.enabled:
+            return
+        if trainer is not None:
+            adopt_package(type(trainer).__module__)
+            adopt_package(type(trainer.model).__module__)
+        setting = Setting(
+            destination=lambda: self._destination(args, trainer),
+            named=lambda: adapter.named(trainer),
+            phase=phase,
+            first_step=self._first_step,
+            # Ranks may evaluate different numbers of batches, so they end only when all are done.
+            can_end=lambda: self._at_optimizer_step,
+        )
+        self._at_optimizer_step = False
+        handoff.guard_begins(self._book)
+        self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
+        self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+        if self._guard is not None:
+            self._guard.listen()
+
+    def _destination(self, args: Any, trainer: Any) -> Destination:
+        return adapter.destination(args, trainer)
+
+    def _finish(self, axis: int) -> None:
+        try:
+            error = self._guard.finish(axis) if self._guard is not None else None
+        finally:
+            self._release()
+        if error is not None:
+            raise error
+
+    def _abort(self, error: BaseException) -> None:
+        try:
+            if self._guard is not None:
+                self._guard.abort(error)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        undo, self._undo, self._guard, self._phase = self._undo, None, None, None
+        if undo is not None:
+            undo.close()
+            handoff.guard_ends(self._book)
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # an IterableDataset's
+        return None

@@ -1,0 +1,89 @@
+"""What the guard needs from a Hugging Face Trainer, which tells its callbacks neither of itself nor of errors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from transformers import Trainer
+from transformers.integrations import TensorBoardCallback
+
+from leakguard.diagnose.frames import stack, variables
+from leakguard.integrations.patching import replaced
+from leakguard.report.outputs import Destination
+from leakguard.report.tensorboard import WriterBoard
+
+
+def calling_trainer() -> Any:
+    """The Trainer whose hook is running, or `None` if something else called it."""
+    for frame in stack(sys._getframe(1)):
+        if frame.f_code.co_varnames[:1] == ("self",) and issubclass(type(it := variables(frame).get("self")), Trainer):
+            return it
+    return None
+
+
+def callbacks(trainer: Any) -> list[Any]:
+    return [] if trainer is None else list(trainer.callback_handler.callbacks)
+
+
+def named(trainer: Any) -> dict[str, object]:
+    """The user's objects by role. The Trainer comes last, as it reaches all the rest."""
+    if trainer is None:
+        return {}
+    roles: dict[str, object] = {"model": trainer.model}
+    for callback in callbacks(trainer):
+        roles.setdefault(type(callback).__name__, callback)
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's wrapper
+    datasets = {"dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
+    return roles | datasets | {"optimizer": optimizer, "trainer": trainer}
+
+
+def destination(args: Any, trainer: Any) -> Destination:
+    """The Trainer's own TensorBoard run if it has one; else only a record. Other ranks learn it from rank 0."""
+    if args.process_index != 0:
+        return Destination()
+    for callback in callbacks(trainer):
+        if isinstance(callback, TensorBoardCallback) and (writer := callback.tb_writer) is not None:
+            # The Trainer closes it before the guard's last words, which open it again.
+            folder = getattr(writer, "log_dir", None) or writer.logdir
+            return Destination(str(folder), [WriterBoard(writer, owned=True)])
+    return Destination(str(args.output_dir), dashboard=False)
+
+
+def on_errors(trainer: Any, training: bool, tell: Callable[[BaseException], None]) -> contextlib.ExitStack:
+    """Call `tell` with an error that is on its way out of the running loop, until the result is closed."""
+    undo = contextlib.ExitStack()
+    for owner, name in _calls_of_the_loop(trainer, training) if trainer is not None else ():
+        if callable(getattr(owner, name, None)):
+            undo.enter_context(replaced(owner, name, _telling(getattr(owner, name), tell)))
+    return undo
+
+
+def _calls_of_the_loop(trainer: Any, training: bool) -> list[tuple[Any, str]]:
+    """The loop itself is already running when its first hook is called, so only what it calls can be wrapped."""
+    calls = [(trainer.callback_handler, "call_event")]
+    if not training:
+        return [*calls, (trainer, "prediction_step"), (trainer, "compute_metrics")]
+    names = ["_evaluate", "_load_best_model"]
+    if hasattr(trainer, "_run_epoch"):
+        names.append("_run_epoch")
+    else:  # before version 5
+        names += ["get_batch_samples", "training_step", "_maybe_log_save_evaluate"]
+        if hasattr(trainer.optimizer, "optimizer"):  # Accelerate's wrapper; schedulers own the real one's `step`
+            calls.append((trainer.optimizer, "step"))
+    return calls + [(trainer, name) for name in names]
+
+
+def _telling(method: Callable[..., Any], tell: Callable[[BaseException], None]) -> Callable[..., Any]:
+    @functools.wraps(method, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            tell(error)
+            raise
+
+    return watched
