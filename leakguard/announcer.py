@@ -7,32 +7,37 @@ from collections.abc import Iterable
 from leakguard import alerts, ranks
 from leakguard.config import Config
 from leakguard.finding import Finding, merge
+from leakguard.probes.clock import Clock
+from leakguard.ranks import Notice
 from leakguard.report.outputs import Outputs
 from leakguard.wording import plain
 
-_WAIT_WITHOUT_ENDING = 10.0
+_ENDINGS = ("raise", "stop")
+_WAIT_TO_END = 30.0  # seconds
+_WAIT_TO_SHOW = 10.0
 
 
 class Announcer:
     """`book` holds the findings by fingerprint. It belongs to the integration, and outlives the run."""
 
-    def __init__(self, config: Config, book: dict[str, Finding], outputs: Outputs) -> None:
+    def __init__(self, config: Config, book: dict[str, Finding], outputs: Outputs, clock: Clock) -> None:
         self.peers: ranks.Peers | None = None
         self.ending: str | None = None
         """`raise` or `stop`, once every rank knows."""
         self.unanimous = True
         self.fuse = alerts.Fuse("talking to the other ranks")
-        self._config, self._book, self._outputs = config, book, outputs
+        self._config, self._book, self._outputs, self._clock = config, book, outputs, clock
         self._wish: str | None = None
-        self._this_run: dict[str, str] = {}  # the action taken, by fingerprint
-        self._shown: dict[str, bool] = {}  # whether it was shown as a failed mitigation
+        self._own: dict[str, Notice] = {}
+        self._actions: dict[str, str] = {}  # of every rank's findings in this run
+        self._shown: set[object] = set()
         self._waiting: set[str] = set()
         self._met = False
 
     @property
     def findings(self) -> list[Finding]:
         """Those of this run."""
-        return [self._book[fingerprint] for fingerprint in self._this_run]
+        return [self._book[fingerprint] for fingerprint in self._actions]
 
     @property
     def wants_to_end(self) -> bool:
@@ -45,57 +50,57 @@ class Announcer:
         return self._wish == "raise" and self.peers is None
 
     def update(self, finding: Finding) -> None:
-        known = self._book.get(finding.fingerprint)
-        self._book[finding.fingerprint] = merge([finding, known])[0] if known and self.peers else finding
+        """New figures for a finding, which are not worth a message."""
+        key = finding.fingerprint
+        self._own[key] = finding, self._own[key][1]
+        self._book[key] = merge([finding, self._book[key]])[0] if self.peers and key in self._book else finding
         self._outputs.note(finding)
 
-    def announce(self, finding: Finding, action: str, step: int) -> None:
-        self.update(finding)
-        self._this_run[finding.fingerprint] = action
-        ending = action if action in ("raise", "stop") else None
-        self._wish = "raise" if "raise" in (ending, self._wish) else ending or self._wish
+    def announce(self, finding: Finding, action: str) -> None:
+        action = self._enter(finding, action)
+        if action in _ENDINGS:
+            self._wish = ranks.gravest([action, self._wish or action])
         if self.peers is not None:
-            self.fuse(self.peers.post, finding, ending, step)
+            self.fuse(self.peers.post, finding, action)
+            if action in _ENDINGS:
+                self.fuse(self.peers.close_gate)
         if self.peers is None or not self.fuse(self.peers.has_speaker):
-            self._show([finding])
+            self._show([finding.fingerprint])
 
     def look(self) -> None:
         """Called every `sync_every` steps."""
         if self.peers is None or self._met:
             return
         if self._config.can_end_run:
-            self.fuse(self.peers.look_for_end)
+            self.fuse(self.peers.pass_gate, self._clock.step)
         if self.peers.rank == 0 and not self.wants_to_end:
             # A finding waits one look, for the other ranks that have the same bug.
-            findings = self._adopt(self.fuse(self.peers.findings) or [])
-            ready, self._waiting = self._waiting, {finding.fingerprint for finding in findings}
-            self._show(finding for finding in findings if finding.fingerprint in ready)
+            ready, self._waiting = self._waiting, set()
+            for finding, action in self.fuse(self.peers.notices) or []:
+                key = finding.fingerprint
+                own = [self._own[key][0]] if finding.rank == 0 else []  # it is fresher than its post
+                self._book[key], self._actions[key] = merge([*own, finding])[0], action
+                self._waiting.add(key)
+            self._show(key for key in self._actions if key in ready)
 
-    def settle(self, step: int) -> None:
+    def settle(self) -> None:
         """End now, if this is the step that the ranks have named."""
         if self.peers is None or self.fuse.blown:
             self.ending, self.unanimous = self._wish, self.peers is None
-        elif self.peers.end_step is not None and step >= self.peers.end_step:
-            self._meet(finished=False)
+            self._show(self._own)
+        elif self.peers.end_step is not None and self._clock.step >= self.peers.end_step:
+            self._meet(self.peers, finished=False)
 
     def finish(self) -> None:
         if self.peers is not None and not self._met:
-            self._meet(finished=True)
+            self._meet(self.peers, finished=True)
         self.ending = self.ending or self._wish
         if self._shown and self.ending != "raise":
-            lines = [
-                f"  {f.cause}: {f.holder or f.title}"
-                + (f"   {f.stored_at or f.created_at}" if f.stored_at or f.created_at else "")
-                for f in self.findings
-            ]
-            heading = f"LeakGuard: {len(lines)} finding{'s' * (len(lines) > 1)} in this run"
-            alerts.log.warning("\n".join([heading, *map(plain, lines)]))
+            alerts.log.warning(_summary(self.findings))
 
     def last_words(self, finding: Finding) -> None:
         """This rank is dying, and nobody else will show why."""
-        self.update(finding)
-        self._this_run[finding.fingerprint] = "warn"
-        self._shown[finding.fingerprint] = True
+        self._shown.add(_news(finding, self._enter(finding, "warn")))
         self._outputs.show(str(finding))
         alerts.caution(str(finding))
 
@@ -103,40 +108,58 @@ class Announcer:
         if self.peers is not None and not self._met:
             self._met = True
             self.fuse(self.peers.leave)
-            self._show(self.findings, quietly=True)
+            self._show(self._actions, dying=True)
 
-    def _meet(self, finished: bool) -> None:
-        assert self.peers is not None
+    def _enter(self, finding: Finding, action: str) -> str:
+        key = finding.fingerprint
+        self._actions[key] = action = ranks.gravest([action, self._own[key][1]]) if key in self._own else action
+        self._own[key] = finding, action
+        self.update(finding)
+        return action
+
+    def _meet(self, peers: ranks.Peers, finished: bool) -> None:
         self._met = True
-        seconds = ranks.MEETING_SECONDS if self._config.can_end_run else _WAIT_WITHOUT_ENDING
-        spoken_for = self.peers.rank != 0 and self.fuse(self.peers.has_speaker)
-        verdict = self.fuse(self.peers.meet, finished, seconds) or ranks.Verdict(self.findings, self._wish, False)
-        self.ending, self.unanimous = verdict.ending or self._wish, verdict.unanimous
-        self._this_run = {
-            f.fingerprint: self._this_run.get(f.fingerprint, "") for f in verdict.findings
-        } | self._this_run
-        findings = self._adopt(verdict.findings)
-        if not spoken_for:
-            self._show(findings)
+        for finding, action in self._own.values():
+            self.fuse(peers.post, finding, action)
+        between_looks = self._config.sync_every * self._clock.step_seconds
+        seconds = max(_WAIT_TO_END, 3 * between_looks) if self._config.can_end_run else _WAIT_TO_SHOW
+        spoken_for = peers.rank != 0 and self.fuse(peers.has_speaker)
+        verdict = self.fuse(peers.meet, finished, seconds) or ranks.Verdict([], False)
+        self._book.update((finding.fingerprint, finding) for finding, _ in verdict.notices)
+        agreed = {finding.fingerprint: action for finding, action in verdict.notices}
+        self._actions = agreed | self._actions | agreed  # in the same order on every rank
+        gravest = ranks.gravest(self._actions.values())
+        self.ending, self.unanimous = gravest if gravest in _ENDINGS else None, verdict.unanimous
+        if self.ending is None:
+            peers.end_step = None  # the rank that wanted it has gone
+        if not spoken_for or self.fuse.blown:
+            self._show(self._actions)
 
-    def _adopt(self, findings: list[Finding]) -> list[Finding]:
-        for finding in findings:
-            self._book[finding.fingerprint] = finding
-            self._this_run.setdefault(finding.fingerprint, "")
-        return findings
-
-    def _show(self, findings: Iterable[Finding], quietly: bool = False) -> None:
-        for finding in findings:
-            failed = finding.mitigation is not None and finding.mitigation.cured is False
-            ending = self.ending or self._wish
-            if self._shown.get(finding.fingerprint) in (True, failed) and not (
-                ending == "stop" and self._this_run[finding.fingerprint] == "stop"
-            ):
+    def _show(self, fingerprints: Iterable[str], dying: bool = False) -> None:
+        for key in fingerprints:
+            finding, action = self._book[key], self._actions[key]
+            if _news(finding, action) in self._shown:
                 continue
-            self._shown[finding.fingerprint] = failed
+            self._shown.add(_news(finding, action))
             self._outputs.show(str(finding))
-            action = self._config.if_mitigation_fails if failed else self._config.action
-            if action == "log" or ending == "stop" or quietly:
+            if action == "log" or dying:
                 alerts.log.warning(str(finding))
-            elif ending != "raise":  # the error carries the message
+            elif action == "warn" and not (self.ending or self._wish):
                 alerts.warn(str(finding))
+            elif action != "raise":  # there the error carries the message
+                alerts.caution(str(finding))  # a warning made an error must not prevent the checkpoint
+
+
+def _news(finding: Finding, action: str) -> object:
+    """A finding is shown again only if it gains a cause, its mitigation fails or it ends the run."""
+    return finding.fingerprint, action, finding.cause, bool(finding.mitigation and finding.mitigation.cured is False)
+
+
+def _summary(findings: list[Finding]) -> str:
+    lines = [f"LeakGuard: {len(findings)} finding{'s' * (len(findings) > 1)} in this run"]
+    for finding in findings:
+        site = finding.stored_at or finding.created_at or ""
+        lines.append(plain(f"  {finding.cause}: {finding.holder or finding.title}   {site}".rstrip()))
+        if finding.mitigation is not None:
+            lines.append(f"    {finding.mitigation}")
+    return "\n".join(lines)

@@ -27,6 +27,7 @@ from leakguard.sample import Sample
 
 _LEAST_LOOK_GAP, _MOST_LOOK_GAP = 8, 128
 _PARTS_GAP = 16
+_ONSET_STEPS, _MOST_ONSET_STEPS = 32, 200
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Setting:
     first_step: int = 0
     can_end: Callable[[], bool] = lambda: True
     """Whether the run is at a point where every rank can stop and save."""
+    checkpoint_bytes: Callable[[], float] = float
+    """The host memory that it takes to save."""
 
 
 class Guard:
@@ -51,13 +54,16 @@ class Guard:
         self._outputs = Outputs()
         self._monitor = Monitor(config, self.clock)
         self._investigation = Investigation(setting.named, self.clock, self._monitor.sampler, self._monitor.own_memory)
-        self._announcer = Announcer(config, book, self._outputs)
-        self._responder = Responder(config, self._announcer, self._investigation, self._monitor.sampler)
+        self._announcer = Announcer(config, book, self._outputs, self.clock)
+        self._responder = Responder(
+            config, self._announcer, self._investigation, self._monitor.sampler, setting.checkpoint_bytes
+        )
         self._responder.first_step = setting.first_step
         self._snapshots = Snapshots(config.oom_snapshot) if config.oom_snapshot else None
         self._whole, self._diagnosis = alerts.Fuse("the guard"), alerts.Fuse("diagnosis")
         self._snapshot_fuse = alerts.Fuse("the CUDA snapshot")
         self._leads: list[Lead] = []
+        self._onset = autopsy.Onset()
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
         self._next_parts = self._drawn_at = 0
         self._side_sample: Sample = {}
@@ -105,24 +111,32 @@ class Guard:
         """The run has ended normally. Returns the error to raise, if there is one."""
         if self.closed:
             return None
+        end = "stopped by LeakGuard" if self.should_stop else "finished"
         try:
             self._whole(self._finish, axis)
             self._announcer.finish()
-        finally:
-            self._close("stopped by LeakGuard" if self.should_stop else "finished")
+        except BaseException as error:
+            self.abort(error)
+            raise
+        self._close("ended by LeakError" if self._announcer.ending == "raise" else end)
         return self._error()
 
     def abort(self, error: BaseException) -> None:
         """The run is dying of `error`, which must get through whatever happens here."""
-        if self.closed:
-            return
         try:
-            self._investigation.close()
-            if is_out_of_memory(error):
+            if not self.closed and is_out_of_memory(error):
+                self._investigation.close()
                 alerts.Fuse("the out-of-memory report")(self._report_out_of_memory, error)
-            self._announcer.abort()
         finally:
-            self._close(f"ended by {type(error).__name__}")
+            self.withdraw(f"ended by {type(error).__name__}")
+
+    def withdraw(self, why: str) -> None:
+        """End with no last look, and wait for no other rank."""
+        if not self.closed:
+            try:
+                self._announcer.abort()
+            finally:
+                self._close(why)
 
     def _step(self, axis: int | None, draws_next: bool) -> None:
         clock, monitor, outputs = self.clock, self._monitor, self._outputs
@@ -130,6 +144,8 @@ class Guard:
         step = clock.step
         if step == 1 or step % self.config.sync_every == 0:
             self._keep_in_touch()
+        if step <= self.config.warmup_steps + _ONSET_STEPS and step <= _MOST_ONSET_STEPS:
+            self._onset.add(step, *monitor.sampler.level())
         draws = axis is not None and outputs.draws
         keeps = draws or clock.now >= outputs.record_due
         _, crossings = monitor.sample(MAIN, keeps)
@@ -146,7 +162,7 @@ class Guard:
             ):
                 self._look()
             if step >= self._responder.treatment_due:
-                self._responder.treat(step, clock.step_seconds)
+                self._responder.treat(step)
             self._settle()
         if (draws_next and outputs.draws and step >= self._next_parts) or self._investigation.is_tracing:
             monitor.parts, self._next_parts = StepParts(monitor.sampler.level), step + min(_PARTS_GAP, step // 4)
@@ -175,7 +191,7 @@ class Guard:
     def _look(self, closing: bool = False) -> None:
         started, step = time.perf_counter(), self.clock.step
         investigation, responder = self._investigation, self._responder
-        busy = investigation.is_open or responder.is_waiting
+        busy = investigation.is_open or responder.is_waiting or bool(self._announcer.findings)
         now = self._monitor.situation(closing, in_any_case=busy)
         self._next_look = step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
         if not (now.trends or busy):
@@ -185,10 +201,8 @@ class Guard:
         if self._diagnosis.blown:
             investigation.close()
         self._leads = self._leads if leads is None else leads
-        if leads is not None or responder.is_waiting or self._diagnosis.blown:
-            responder.consider(self._leads, now)
-        if responder.steps_left is not None:
-            self._next_look = min(self._next_look, step + max(2, responder.steps_left // 8))
+        responder.consider(self._leads, now, are_fresh=leads is not None)
+        self._next_look = min(self._next_look, responder.look_due)
         self.clock.discount(time.perf_counter() - started)
 
     def _connect(self) -> None:
@@ -208,7 +222,7 @@ class Guard:
             self._snapshot_fuse(self._snapshots.begin)
         if not self._outputs.is_open:
             self._open_outputs()
-        if self.clock.step > 1:
+        if self.clock.step % self.config.sync_every == 0:
             self._announcer.look()
 
     def _open_outputs(self) -> None:
@@ -225,7 +239,7 @@ class Guard:
     def _settle(self) -> None:
         announcer = self._announcer
         if announcer.wants_to_end and (announcer.raises_alone or self._setting.can_end()):
-            announcer.settle(self.clock.step)
+            announcer.settle()
 
     def _finish(self, axis: int | None) -> None:
         if self.clock.step > self._drawn_at and self._outputs.draws:
@@ -239,7 +253,9 @@ class Guard:
         now, sample = monitor.situation(in_any_case=True), monitor.sampler.device.read()
         holders = self._diagnosis(autopsy.largest_holders, error, self._investigation.searcher.roots)
         leaks = self._announcer.findings or [lead.finding for lead in self._leads]
-        finding = replace(autopsy.explain(error, now, sample, leaks, holders), step=step, rank=rank, ranks=(rank,))
+        finding = replace(
+            autopsy.explain(error, now, self._onset, sample, leaks, holders), step=step, rank=rank, ranks=(rank,)
+        )
         if self._snapshots is not None and (path := self._snapshot_fuse(self._snapshots.dump, rank, step)):
             finding = replace(finding, notes=(*finding.notes, f"open {path} at pytorch.org/memory_viz"))
         if not self._outputs.is_open:

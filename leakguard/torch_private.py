@@ -15,6 +15,9 @@ Node = Any
 TensorBase: Any = torch._C.TensorBase
 """Its descriptors read a tensor without running a subclass's overrides."""
 
+FunctionBase: type = torch._C._FunctionBase
+"""The base of the `ctx` of every Function written in Python."""
+
 SEES_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
 """Whether a saved slot can be looked at without unpacking it. Without that, no node can be proved freed."""
 
@@ -54,7 +57,7 @@ def is_accumulator(node: Node) -> bool:
 
 def is_python_function(cls: type) -> bool:
     """Whether instances of `cls` are the `ctx` of a Function written in Python."""
-    return issubclass(cls, torch._C._FunctionBase)
+    return issubclass(cls, FunctionBase)
 
 
 def function_class(ctx_class: type) -> type:
@@ -162,8 +165,12 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 """The dicts whose entries users reach as attributes of an `nn.Module`."""
 
 
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()  # type: ignore[no-any-return]
+Store = Any
+"""A `torch.distributed.Store`, which builds without distributed support lack."""
+
+
+def default_store(prefix: str) -> Store:
+    return torch._C._distributed_c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
 def start_cuda_history(most_entries: int) -> bool:

@@ -16,7 +16,8 @@ from leakguard.errors import LeakError
 from leakguard.finding import Finding
 from leakguard.guard import Guard, Setting
 from leakguard.integrations import lightning_trainer as adapter
-from leakguard.integrations.handoff import Mailbox
+from leakguard.integrations.handoff import Mailbox, guard_begins, guard_ends
+from leakguard.report.outputs import Destination
 
 STATE_VERSION = 1
 
@@ -91,6 +92,9 @@ class LeakGuard(_EitherCallback):
         guards = [callback for callback in trainer.callbacks if isinstance(callback, LeakGuard)]
         self._position = next((at for at, guard in enumerate(guards) if guard is self), 0)
         self._in_fit = stage == "fit"
+        if self._in_fit and trainer.global_step == 0:
+            self._steps = 0  # a checkpoint is loaded after this
+        adapter.report_errors_when_spawned(trainer, lambda error: self.on_exception(trainer, pl_module, error))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(trainer, "train")
@@ -178,7 +182,7 @@ class LeakGuard(_EitherCallback):
         self._restore_minimums(trainer)
         if guard is not None:
             guard.abort(exception)
-            self._mailbox.send(self._book.values())
+            self._hand_over()
 
     def _begin(self, trainer: Any, phase: str, batches: Any = None) -> None:
         self._end(None)
@@ -187,18 +191,23 @@ class LeakGuard(_EitherCallback):
         adopt_package(type(trainer.lightning_module).__module__)
         fitting = phase == "train"
         setting = Setting(
-            destination=lambda: adapter.destination(trainer),
+            destination=lambda: self._destination(trainer),
             named=lambda: adapter.named(trainer),
             phase=phase,
             first_step=self._steps if fitting else 0,
             # Ranks may evaluate different numbers of batches, so they end only when all are done.
             can_end=lambda: trainer.training and not adapter.is_accumulating(trainer),
+            checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
         self._every = self.config.log_every or trainer.log_every_n_steps
+        guard_begins(self._book)
         self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
             self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
+
+    def _destination(self, trainer: Any) -> Destination:
+        return adapter.destination(trainer)
 
     def _set_epoch(self, batches: float | None) -> None:
         if self._guard is not None:
@@ -208,8 +217,14 @@ class LeakGuard(_EitherCallback):
     def _end(self, axis: int | None) -> None:
         guard, self._guard = self._guard, None
         if guard is not None:
-            self._pending = guard.finish(axis if self._every else None)
-            self._mailbox.send(self._book.values())
+            try:
+                self._pending = guard.finish(axis if self._every else None)
+            finally:
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        guard_ends(self._book)
+        self._mailbox.send(self._book.values())
 
     def _stop(self, trainer: Any, guard: Guard) -> None:
         self._minimums = adapter.stop(trainer)
@@ -221,7 +236,7 @@ class LeakGuard(_EitherCallback):
         )
         try:
             trainer.save_checkpoint(path)
-        except (OSError, RuntimeError, MemoryError) as error:
+        except Exception as error:
             if trainer.world_size > 1:
                 raise  # the other ranks are waiting in the same call
             # Stopping now would lose what the checkpoint was to keep.

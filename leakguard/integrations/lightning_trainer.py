@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from leakguard.diagnose import weigh
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard
 
@@ -60,7 +61,12 @@ class _TensorBoardLoggerBoard(WriterBoard):
 
 
 def _is_tensorboard(logger: Any) -> bool:
-    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+    return _is_a(logger, "TensorBoardLogger")
+
+
+def _is_a(thing: object, name: str) -> bool:
+    """By name, since each namespace has classes of its own."""
+    return any(cls.__name__ == name for cls in type(thing).__mro__)
 
 
 def destination(trainer: Any) -> Destination:
@@ -90,3 +96,32 @@ def stop(trainer: Any) -> tuple[Any, Any]:
 
 def set_minimums(trainer: Any, minimums: tuple[Any, Any]) -> None:
     trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = minimums
+
+
+def checkpoint_bytes(trainer: Any) -> float:
+    """Lightning builds a checkpoint in host memory, in a buffer that grows with some slack."""
+    module = trainer.lightning_module
+    states = [value for each in trainer.optimizers for state in each.state.values() for value in _values(state)]
+    tensors = [each for each in (*module.parameters(), *module.buffers(), *states) if isinstance(each, torch.Tensor)]
+    return 1.25 * sum(block.size for tensor in tensors for block in weigh.blocks(tensor))
+
+
+def _values(state: object) -> list[Any]:
+    return list(state.values()) if isinstance(state, dict) else []
+
+
+def report_errors_when_spawned(trainer: Any, on_error: Callable[[BaseException], None]) -> None:
+    """Lightning calls `on_exception` only in the parent."""
+    if not _is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        return
+    run_stage = trainer._run_stage
+
+    def reporting() -> Any:
+        vars(trainer).pop("_run_stage", None)  # the Trainer may be pickled for DataLoader workers
+        try:
+            return run_stage()
+        except BaseException as error:
+            on_error(error)
+            raise
+
+    trainer._run_stage = reporting

@@ -16,6 +16,7 @@ from leakguard.diagnose.usercode import adopt_package
 from leakguard.errors import ConfigError
 from leakguard.finding import Finding
 from leakguard.guard import Guard, Setting
+from leakguard.integrations.handoff import guard_begins, guard_ends
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import WriterBoard
 
@@ -63,8 +64,11 @@ class Watch:
 
     def close(self) -> None:
         """Report what is still growing and remove every hook. Leaving the `with` block does this."""
-        if self._guard is not None and (error := self._guard.finish(self._steps)):
-            raise error
+        try:
+            if self._guard is not None and (error := self._guard.finish(self._steps)):
+                raise error
+        finally:
+            guard_ends(self._book)
 
     def __enter__(self) -> Self:
         if not self._began or (self._guard is not None and self._guard.closed):
@@ -78,6 +82,7 @@ class Watch:
             self.close()
         elif self._guard is not None:
             self._guard.abort(error)
+            guard_ends(self._book)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_step"}
@@ -87,6 +92,7 @@ class Watch:
         self._began = True
         if self.config.enabled:
             setting = Setting(lambda: self._destination, self._named, first_step=self._steps)
+            guard_begins(self._book)
             self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
@@ -124,4 +130,4 @@ def watch(
     adopt_package(sys._getframe(1).f_globals.get("__name__"))
     folder = log_dir if log_dir is not None else getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)
     boards = [] if writer is None else [WriterBoard(writer)]
-    return Watch(load_config(config, **settings), Destination(folder and os.path.expanduser(folder), boards))
+    return Watch(load_config(config, **settings), Destination(os.path.expanduser(folder) if folder else None, boards))

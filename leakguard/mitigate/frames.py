@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
-from collections.abc import Sequence
-from typing import Any
+import sys
+from types import FrameType
 
 from leakguard.diagnose.edges import traceback_frames
 
-# Clearing a suspended generator's frame would close the generator.
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_ENTRIES = 4096
 
 
-def clear_frames(things: Sequence[Any]) -> bool:
-    """The exceptions keep their messages and the lines of their tracebacks."""
+def clear_frames(error: BaseException) -> bool:
+    """The exception keeps its message and the lines of its traceback."""
     cleared = False
-    for error in (thing for thing in things if issubclass(type(thing), BaseException)):
-        for linked in _with_causes(error):
-            for frame in traceback_frames(linked, _MOST_ENTRIES)[0]:
-                if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not frame.f_code.co_flags & _RESUMABLE:
-                    with contextlib.suppress(RuntimeError):  # it is still running
-                        frame.clear()
-                        frame.f_locals  # noqa: B018  (reading it empties a copy left by a tracer)
-                        cleared = True
+    for linked in _with_causes(error):
+        for frame in filter(_can_clear, traceback_frames(linked, _MOST_ENTRIES)[0]):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
+                frame.f_locals  # noqa: B018  (reading it empties a copy left by a tracer)
+                cleared = True
     return cleared
+
+
+def _can_clear(frame: FrameType) -> bool:
+    """Clearing a suspended generator's frame would close the generator."""
+    flags = frame.f_code.co_flags
+    has_ended = sys.version_info >= (3, 11) and gc.is_tracked(frame)  # only then does it own its variables
+    return bool(flags & inspect.CO_OPTIMIZED) and (has_ended or not flags & _RESUMABLE)
 
 
 def _with_causes(error: BaseException) -> list[BaseException]:

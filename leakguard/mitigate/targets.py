@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,50 +13,77 @@ import torch
 from leakguard import torch_private
 from leakguard.diagnose import cycles, edges, survey
 from leakguard.diagnose.layout import Kind, Layouts
-from leakguard.diagnose.roots import Roots
+from leakguard.diagnose.roots import Path, Roots
 from leakguard.diagnose.situation import Target
 from leakguard.probes import graph
 
 _ALL = 100_000
+_NEWEST = 512  # entries of each container
+_PROMOTED = 10_000  # the most objects that one collection usually moves to the oldest generation
 
 
-def find(target: Target, roots: Roots, newest: int | None) -> list[Any]:
-    """Newest first. With `newest`, only that many entries of each container, or only young objects."""
-    if target.cycle is not None:
-        young = newest is not None or survey.heap_is_too_large()
-        return list(_in_cycles(survey.oldest_first(2 if young else 3), target))[::-1]
-    layouts, found = Layouts(), []
-    for path in target.paths:
-        root = roots.find(path)
-        level = root.objects if root else []
+class Finder:
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._promotions = 0
+
+    def groups(self, target: Target, thorough: bool) -> Iterator[Iterator[Any]]:
+        """The objects of each holder, newest first; unless `thorough`, only recent ones.
+
+        Each is let go as it is given, so that what a mitigation cuts is freed before the next proof.
+        """
+        if target.cycle is not None:
+            kind = torch_private.FunctionBase if target.cycle == cycles.CTX else torch.Tensor
+            found = [thing for thing in self._tracked(thorough) if issubclass(type(thing), kind)]
+            yield _in_cycles(_popping(found), target)
+            return
+        for path in target.paths:
+            yield _popping(self._at(path, _ALL if thorough else _NEWEST))
+
+    def _at(self, path: Path, most: int) -> list[Any]:
+        root, layouts = self._roots.find(path), Layouts()
+        level = list(root.objects) if root else []
         for label in path.labels:
-            level = [child for thing in level for child in _last(thing, label, layouts, newest or _ALL)]
-        found += level
-    return found
+            level = [child for thing in level for child in _last(thing, label, layouts, most)]
+        return level
+
+    def _tracked(self, thorough: bool) -> Iterator[Any]:
+        """The collector's objects, oldest first. It appends survivors to the oldest generation."""
+        before, self._promotions = self._promotions, sum(each["collections"] for each in gc.get_stats()[1:])
+        if (thorough or self._promotions > before) and not survey.heap_is_too_large():
+            yield from gc.get_objects(2)[0 if thorough else (before - self._promotions) * _PROMOTED :]
+        yield from gc.get_objects(1)
+        yield from gc.get_objects(0)[0 if thorough else -_ALL // 4 :]  # with the collector off, it only grows
+
+
+def _popping(things: list[Any]) -> Iterator[Any]:
+    while things:
+        yield things.pop()
 
 
 def _last(thing: Any, label: str, layouts: Layouts, most: int) -> list[Any]:
+    """Oldest first."""
     layout = layouts.of(thing)
     if label == edges.ITEMS and layout.base in (list, collections.deque):
-        return list(itertools.islice(layout.base.__reversed__(thing), most))
+        return list(itertools.islice(layout.base.__reversed__(thing), most))[::-1]
     if label == edges.ITEMS and layout.kind is Kind.MAPPING and dict.__len__(thing) > most:
-        return [part for item in list(itertools.islice(reversed(dict.items(thing)), most)) for part in item]
+        return [part for item in list(itertools.islice(reversed(dict.items(thing)), most))[::-1] for part in item]
     return edges.children([thing], label, layouts, most)
 
 
-def _in_cycles(things: list[Any], target: Target) -> Iterator[Any]:
-    if target.cycle == cycles.CTX:
-        for ctx in (thing for thing in things if torch_private.is_python_function(type(thing))):
-            if torch_private.function_class(type(ctx)).__name__ == target.name:
-                yield from _tensors_in(list(vars(ctx).values()), Layouts())
-        return
-    for tensor in (thing for thing in things if issubclass(type(thing), torch.Tensor)):
-        if target.cycle == cycles.GRAD_CYCLE:
-            yield edges.grad_of(tensor)
-        elif target.cycle == cycles.HOOK and any(torch_private.tensor_hooks(tensor)):
-            yield tensor
-        elif target.cycle == cycles.SAVED_DATA and graph.has_graph(tensor):
-            yield from (tensor for head in graph.heads_of([tensor], 1) if f"{target.name}>" in head.node.name())
+def _in_cycles(things: Iterator[Any], target: Target) -> Iterator[Any]:
+    layouts = Layouts()
+    for thing in things:
+        if target.cycle == cycles.CTX:
+            if torch_private.function_class(type(thing)).__name__ == target.name:
+                yield from _tensors_in(list(vars(thing).values()), layouts)
+        elif target.cycle == cycles.GRAD_CYCLE:
+            yield edges.grad_of(thing)
+        elif target.cycle == cycles.HOOK:
+            if any(torch_private.tensor_hooks(thing)):
+                yield thing
+        elif graph.has_graph(thing) and any(f"{target.name}>" in h.node.name() for h in graph.heads_of([thing], 1)):
+            yield thing
 
 
 def _tensors_in(things: list[Any], layouts: Layouts, depth: int = 3) -> Iterator[Any]:
@@ -64,6 +92,5 @@ def _tensors_in(things: list[Any], layouts: Layouts, depth: int = 3) -> Iterator
         if layout.kind is Kind.TENSOR:
             yield thing
         elif depth and layout.kind in (Kind.SEQUENCE, Kind.MAPPING, Kind.INSTANCE):
-            yield from _tensors_in(
-                [c for edge in edges.edges(thing, layout, 64) for c in edge.children], layouts, depth - 1
-            )
+            children = [child for edge in edges.edges(thing, layout, 64) for child in edge.children]
+            yield from _tensors_in(children, layouts, depth - 1)

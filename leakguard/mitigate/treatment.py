@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
+
+from leakguard.detect.trend import FLOORS
 from leakguard.diagnose import cycles
 from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Roots
 from leakguard.diagnose.situation import Lead, Situation
 from leakguard.finding import Mitigation
-from leakguard.mitigate import frames, graphs, targets
-from leakguard.probes import device, heap
+from leakguard.mitigate import frames, graphs
+from leakguard.mitigate.targets import Finder
+from leakguard.probes import device, graph, heap
+from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.sampler import Sampler
 from leakguard.sample import BYTES_PER_BLOCK
 
-PROBATION_STEPS = 48
+_PROBATION_STEPS = 48
 _SHARE = 0.015  # of the step time, for the quick passes and again for the thorough ones
 _LONGEST_GAP = 16
+_MOST_FAILURES = 16  # in a row; each failed proof uses up touches
 _GENERAL = ("gc", "empty_cache", "malloc_trim")
-_ON_OBJECTS: dict[str, Callable[[Sequence[Any]], bool]] = {
+_ON_GRAPHS = ("detach_spent", "detach_stale", "clear_ctx")
+_ON_OBJECTS: dict[str, Callable[[Any], bool]] = {
     "detach_spent": graphs.detach_spent,
     "detach_stale": graphs.detach_stale,
     "clear_ctx": graphs.clear_ctx,
@@ -30,33 +37,34 @@ _ON_OBJECTS: dict[str, Callable[[Sequence[Any]], bool]] = {
 
 
 def choose(lead: Lead, allowed: Collection[str]) -> list[str]:
-    """The mitigations that can do something for this cause, in the order to run them."""
+    """The mitigations that can do something for this cause, in the order to try them."""
     cause, target = lead.finding.cause, lead.target
     names: tuple[str, ...] = ()
     if cause == "exception-frames":
         names = ("clear_frames",)
     elif target and target.cycle in (cycles.CTX, cycles.SAVED_DATA, cycles.HOOK, cycles.GRAD_CYCLE):
-        names = ("detach_spent", "detach_stale", "clear_ctx")
+        names = _ON_GRAPHS
     elif target and cause in ("graph-chain", "graph-retained", "ctx-state"):
-        names = ("detach_spent", "detach_stale", "clear_ctx") if target.spent else ("detach_stale",)
+        names = _ON_GRAPHS if target.spent else ("detach_stale",)
     elif cause == "reference-cycle":
         names = ("gc",)
     elif cause == "fragmentation":
         names = ("empty_cache",) if "device" in lead.families else ("malloc_trim",)
-    elif lead.finding.threshold is not None:
-        names = _GENERAL
-    return [name for name in names if name in allowed]
+    chosen = [name for name in names if name in allowed]
+    # Whatever the cause, these may bring a signal back under the user's threshold.
+    return chosen or [name for name in _GENERAL if name in allowed and lead.finding.threshold is not None]
 
 
 class Treatment:
-    def __init__(self, lead: Lead, allowed: Collection[str], roots: Roots, sampler: Sampler, step: int) -> None:
+    def __init__(self, lead: Lead, allowed: Collection[str], roots: Roots, sampler: Sampler, clock: Clock) -> None:
         self.lead = lead
-        self.due = step
+        self.due = clock.step
+        """The step of the next pass; never, once it has failed and does not even slow the growth."""
         self._names = choose(lead, allowed)
-        self._roots, self._sampler = roots, sampler
+        self._finder, self._sampler, self._clock = Finder(roots), sampler, clock
         self._applied: dict[str, None] = {}
         self._freed = self._backlog = 0.0
-        self._began = self._thorough_due = step
+        self._began = self._thorough_due = clock.step
         self._cured: bool | None = None
 
     @property
@@ -64,54 +72,80 @@ class Treatment:
         return Mitigation(tuple(self._applied), int(self._freed), self._cured)
 
     @property
-    def is_over(self) -> bool:
-        """It has failed, and does not even slow the growth."""
-        return self._cured is False and self._freed <= self._backlog
+    def has_just_helped(self) -> bool:
+        """Its first pass gave back many steps of growth, too lately for the trends to show it."""
+        rate = self.lead.finding.bytes_per_step or 0
+        return self._backlog > _LONGEST_GAP * rate > 0 and self._clock.step < self._began + _LONGEST_GAP
 
-    def run(self, step: int, step_seconds: float, steps_to_oom: int | None) -> None:
+    @property
+    def verdict_due(self) -> int:
+        return self._began + _PROBATION_STEPS if self._cured is None else NEVER
+
+    def run(self, steps_to_oom: int | None) -> None:
+        step, started = self._clock.step, time.thread_time()
         thorough = step >= self._thorough_due
-        started = time.thread_time()
-        self._freed += self._on_objects(None if thorough else 64 + 16 * _LONGEST_GAP) + self._on_allocators(thorough)
-        gap = (time.thread_time() - started) / (_SHARE * max(step_seconds, 1e-4))
-        gap = max(1, min(gap, (steps_to_oom or 10**9) / 8))
+        self._freed += self._on_objects(thorough) + self._on_allocators(thorough)
+        gap = (time.thread_time() - started) / (_SHARE * max(self._clock.step_seconds, 1e-4))
+        gap = int(max(1, min(gap, NEVER if steps_to_oom is None else steps_to_oom / 8)))
         if thorough:
-            self._thorough_due = step + max(2 * _LONGEST_GAP, int(gap))
-        self.due = step + (1 if thorough else min(int(gap), _LONGEST_GAP))
+            self._thorough_due = step + max(2 * _LONGEST_GAP, gap)
+        self.due = step + (1 if thorough else min(gap, _LONGEST_GAP))
         if step == self._began:
             self._backlog = self._freed
-            self._cured = None if self._applied else False
+            if not self._applied:
+                self.give_up()
 
-    def review(self, now: Situation) -> None:
+    def give_up(self) -> None:
+        self._cured, self.due = False, NEVER
+
+    def review(self, now: Situation, steps_left: int) -> None:
         """Cured means that the signal is flat, or that about as much comes back as leaks."""
         steps = now.clock.step - self._began
-        if steps < (PROBATION_STEPS // 3 if now.closing else PROBATION_STEPS) or self._cured is False:
+        pressed = now.closing or steps_left < _PROBATION_STEPS
+        if steps < (_PROBATION_STEPS // 3 if pressed else _PROBATION_STEPS) or self._cured is False:
             return
-        finding, since = self.lead.finding, self._began + max(1, steps // 4)
+        finding = self.lead.finding
         expected = finding.bytes_per_step or finding.handles_per_step or finding.nodes_per_step or 0
-        if not finding.growth:
-            rate = now.rate(finding.signal, since)
-        elif finding.cause == "fragmentation" or finding.signal in ("worker_memory", "device_driver"):
-            rate = now.rate(self.lead.signal or finding.signal, since)
-        else:
-            rate = now.rate("host_heap", since) + BYTES_PER_BLOCK * now.rate("python_blocks", since)
-            rate += now.rate("device_allocated", since)
-        keeps_up = self.lead.target is not None and (self._freed - self._backlog) / steps >= 0.7 * expected > 0
-        if keeps_up or (self._freed > 0 and rate <= 0.25 * expected):
-            self._cured = True
-        elif rate > 0.25 * expected or finding.threshold is not None:
-            self._cured = False
+        returned = (self._freed - self._backlog) / steps
+        keeps_up = self.lead.target is not None and returned >= 0.7 * expected > 0
+        noise = 0 if expected or finding.signal not in FLOORS else FLOORS[finding.signal].per_step
+        is_flat = self._rate(now, self._began + max(1, steps // 4)) <= max(0.25 * expected, noise)
+        # Growth that has ended by itself is no cure, and a threshold that was crossed still is.
+        self._cured = keeps_up or (is_flat and self._freed > expected)
+        if not self._cured and is_flat and finding.threshold is None:
+            self._began, self._backlog, self._cured = now.clock.step - 1, self._freed, None
+        elif not self._cured and returned <= 0.1 * expected:
+            self.give_up()
 
-    def _on_objects(self, newest: int | None) -> float:
+    def _rate(self, now: Situation, since: int) -> float:
+        finding = self.lead.finding
+        if (
+            not finding.growth
+            or finding.cause == "fragmentation"
+            or finding.signal in ("worker_memory", "device_driver")
+        ):
+            return now.rate(self.lead.signal or finding.signal, since)
+        host = now.rate("host_heap", since) + BYTES_PER_BLOCK * now.rate("python_blocks", since)
+        return host + now.rate("device_allocated", since)
+
+    def _on_objects(self, thorough: bool) -> float:
         names = [name for name in self._names if name in _ON_OBJECTS]
         if not names or self.lead.target is None:
             return 0
         before = self._sampler.in_use().bytes
         with hands_off():
-            things = targets.find(self.lead.target, self._roots, newest)
-            done = [name for name in names if _ON_OBJECTS[name](things)]
-            del things
-        self._applied.update(dict.fromkeys(done))
+            done = sum(self._apply(names, things) for things in self._finder.groups(self.lead.target, thorough))
         return max(0, before - self._sampler.in_use().bytes) if done else 0
+
+    def _apply(self, names: list[str], things: Iterator[Any]) -> int:
+        """The first mitigation that works on an object is enough for it."""
+        done = failures = 0
+        for thing in filter(_is_error if "clear_frames" in names else _has_graph, things):
+            if name := next((name for name in names if _ON_OBJECTS[name](thing)), None):
+                self._applied[name], done, failures = None, done + 1, 0
+            elif (failures := failures + 1) >= _MOST_FAILURES:
+                break
+        return done
 
     def _on_allocators(self, thorough: bool) -> float:
         sampler, freed = self._sampler, 0.0
@@ -127,3 +161,11 @@ class Treatment:
             freed += max(0, before - level())
             self._applied[name] = None
         return freed
+
+
+def _is_error(thing: object) -> bool:
+    return issubclass(type(thing), BaseException)
+
+
+def _has_graph(thing: Any) -> bool:
+    return issubclass(type(thing), torch.Tensor) and graph.has_graph(thing)

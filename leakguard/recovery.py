@@ -1,0 +1,86 @@
+"""`recover_from_oom`: survive a failed allocation, and get back what the attempt held."""
+
+from __future__ import annotations
+
+import gc
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from leakguard import alerts
+from leakguard.diagnose import leftovers
+from leakguard.mitigate.frames import clear_frames
+from leakguard.probes import device, heap
+from leakguard.sample import MIB
+from leakguard.wording import plain, size
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_WORTH_A_SEARCH = 4 * MIB
+_WORTH_A_WARNING = 16 * MIB  # less is often a library's workspace, made on first use
+
+
+class Attempt:
+    """What `recover_from_oom` returns. `str()` tells how it went."""
+
+    failed: bool
+    """The block ran out of memory."""
+    unreturned_bytes: int
+    """After a failure: host and device bytes in use beyond those before the block."""
+
+    def __init__(self) -> None:
+        self.failed, self.unreturned_bytes = False, 0
+        self._holders: str | None = None
+
+    def __enter__(self) -> Self:
+        self.failed, self.unreturned_bytes, self._holders = False, 0, None
+        self._before, self._start = _in_use(), leftovers.Start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        if error is None or not device.is_out_of_memory(error):
+            return False
+        self.failed = True
+        clear_frames(error)
+        alerts.Fuse("giving memory back")(self._give_back)
+        if self.unreturned_bytes >= _WORTH_A_WARNING:
+            alerts.caution(f"LeakGuard: {self}")
+        return True
+
+    def __str__(self) -> str:
+        if not self.failed:
+            return "the attempt did not run out of memory"
+        held = f", held by {self._holders}" if self._holders else ""
+        return plain(f"the attempt ran out of memory, and {size(self.unreturned_bytes)} did not come back{held}")
+
+    def _give_back(self) -> None:
+        made = self._start.tensors_since()  # before the collection, which changes the order of objects
+        gc.collect()
+        device.empty_cache()
+        heap.trim()
+        self.unreturned_bytes = int(sum(max(0, now - then) for now, then in zip(_in_use(), self._before, strict=True)))
+        if self.unreturned_bytes >= _WORTH_A_SEARCH:
+            self._holders = leftovers.holders(made, self.unreturned_bytes)
+
+
+def _in_use() -> tuple[float, float]:
+    probe = heap.HeapProbe()
+    try:
+        return probe.in_use(), device.DeviceProbe().allocated() or 0
+    finally:
+        probe.close()
+
+
+def recover_from_oom() -> Attempt:
+    """Swallow an out-of-memory error, of the host or a device, and give back what the failed block held.
+
+    Any other error gets through. If much does not come back, a `LeakWarning` says who holds it.
+
+    >>> with leakguard.recover_from_oom() as attempt:
+    ...     train_on(batch)
+    >>> if attempt.failed:
+    ...     optimizer.zero_grad()
+    """
+    return Attempt()
