@@ -3,28 +3,128 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import sys
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING
 
-from leakguard.config import ConfigSource, Settings, load_config
+from leakguard import torch_private
+from leakguard.config import Config, ConfigSource, Settings, load_config
 from leakguard.diagnose.usercode import adopt_package
-from leakguard.errors import ConfigError
+from leakguard.errors import ConfigError, LeakError
+from leakguard.finding import Finding
 from leakguard.integrations.loop import Watch
+from leakguard.probes import graph
 from leakguard.report.outputs import Destination
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_STEPS = 120
+"""After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
+_LEAST_STEPS = 80
+_ONLY_COLLECTED = "the garbage collector frees these in the end, but it cannot see how much memory they hold meanwhile"
+
 
 def assert_no_leak(
-    step_fn: Callable[[], object], config: ConfigSource = None, *, steps: int = 200, **settings: Unpack[Settings]
+    step_fn: Callable[[], object], config: ConfigSource = None, *, steps: int = _STEPS, **settings: Unpack[Settings]
 ) -> None:
-    __tracebackhide__ = True
-    chosen = load_config(config, **settings).model_copy(update={"action": "raise"})
-    with Watch(chosen, Destination(), lambda: {"step_fn": step_fn}) as guard:
-        for _ in range(steps):
-            step_fn()
-            guard.step()
+    """Call `step_fn` again and again, and fail if memory keeps growing.
+
+    >>> def test_swish_frees_what_it_saves():
+    ...     x = torch.randn(64, 64, requires_grad=True)
+    ...     leakguard.assert_no_leak(lambda: Swish.apply(x).sum().backward())
+
+    Args:
+        step_fn: One step. What it returns is dropped, and what it raises goes through.
+        config: A YAML file, a mapping or a `Config`. Keywords override it; the action is always `raise`.
+        steps: The calls to judge, after `warmup_steps`. A leak that comes only now and then needs more.
+
+    Raises:
+        LeakError: With the findings. It is an `AssertionError`.
+    """
+    __tracebackhide__ = True  # pytest then shows the test's line
+    if not callable(step_fn):
+        raise TypeError(f"step_fn: expected a function that runs one step, got a {type(step_fn).__name__}")
+    if type(steps) is not int or steps < _LEAST_STEPS:
+        raise ConfigError(f"steps is {steps!r}: expected a whole number of at least {_LEAST_STEPS}")
+    chosen = load_config(config, **settings).model_copy(update={"enabled": True, "action": "raise"})
+    adopt_package(getattr(step_fn, "__module__", None))
+    if findings := _look_for_leaks(step_fn, chosen, chosen.warmup_steps + steps):
+        raise LeakError(findings)
+
+
+def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -> list[Finding]:
+    if graph.touches_left() < graph.POOL * 0.7:
+        gc.collect()  # graphs that earlier tests left as garbage count against what may be inspected
+    step_fn()  # what it imports or builds on first use is set aside with the rest
+    if _leaves_a_ctx_to_the_collector(step_fn):
+        with _collector_off():
+            found = _watch(step_fn, config, steps, collect=False)
+        if cycles := [replace(each, notes=(_ONLY_COLLECTED,)) for each in found if each.cause == "ctx-state"]:
+            return cycles
+    return _watch(step_fn, config, steps, collect=True)
+
+
+def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: bool) -> list[Finding]:
+    guard = Watch(config, Destination(), lambda: _roots(step_fn))
+    try:
+        with guard, _old_objects_set_aside():
+            for _ in range(steps):
+                step_fn()
+                if collect:  # garbage is no leak
+                    gc.collect()
+                guard.step()
+            guard.close()  # the last look, too, is quick only in here
+    except LeakError:
+        if not guard.findings:  # step_fn's own
+            raise
+    return guard.findings
+
+
+def _leaves_a_ctx_to_the_collector(step_fn: Callable[[], object]) -> bool:
+    """A Function that keeps its one output on `ctx` makes a cycle that a collection would free, and so hide."""
+
+    def count() -> int:
+        return sum(torch_private.is_python_function(type(each)) for each in gc.get_objects())
+
+    with _old_objects_set_aside(), _collector_off():
+        step_fn()
+        step_fn()
+        before = count()
+        gc.collect()
+        return count() < before
+
+
+def _roots(step_fn: Callable[[], object]) -> dict[str, object]:
+    """What the step closes over goes by its own name."""
+    roots: dict[str, object] = {}
+    if isinstance(step_fn, MethodType):
+        roots["self"] = step_fn.__self__
+    elif isinstance(step_fn, FunctionType):
+        for name, cell in zip(step_fn.__code__.co_freevars, step_fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                roots[name] = cell.cell_contents
+    return roots | {"step_fn": step_fn}
+
+
+@contextlib.contextmanager
+def _old_objects_set_aside() -> Iterator[None]:
+    """Collections and searches then cost what the step has made, however much the test process holds."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -66,7 +66,8 @@ def _sum_up(run: Run) -> None:
     for book in ledger.running.values():  # the script's own `watch`, never closed
         ledger.enter(book.values())
     error = sys.exc_info()[1]
-    if not ledger.saw_steps and (error is None or isinstance(error, SystemExit)):
+    explained = error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int))
+    if not ledger.saw_steps and not explained:
         _say(_NO_STEP)
 
 

@@ -69,7 +69,9 @@ class TorchHooks:
             self._wake()(Source.OPTIMIZER, optimizer)
 
     def _before_forward(self, module: object, args: object) -> None:
-        if not torch.compiler.is_compiling() and _is_top_level(sys._getframe(1)) and not torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return
+        if _is_top_level(sys._getframe(1)):
             self._wake()(Source.FORWARD, module)
 
     def _wake(self) -> Callable[[Source, object], None]:
@@ -158,6 +160,6 @@ def _place(frame: FrameType | None) -> int:
     place = 0
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_PASSED_OVER):
-            place = hash((place, id(frame.f_code), frame.f_lineno))
+            place = hash((place, id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
     return place

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import Trainer
-from transformers.integrations import TensorBoardCallback
+from transformers.integrations.integration_utils import TensorBoardCallback
 
 from leakguard.diagnose.frames import stack, variables
 from leakguard.integrations.patching import replaced

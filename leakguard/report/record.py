@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from leakguard.errors import RecordError
-from leakguard.finding import Finding
+from leakguard.finding import Finding, merge
 from leakguard.sample import DRAWN, Sample
 
 FORMAT, VERSION = "leakguard-run", 1
@@ -20,6 +20,7 @@ FOLDER = "leakguard"
 _PATTERN = "run-*-rank*.jsonl"
 _MOST_BYTES = 6 * 2**20
 _SAMPLES_KEPT = 4000
+_LATEST_TIME = 2**35
 
 
 class RecordWriter:
@@ -92,6 +93,10 @@ class Record:
     def rank(self) -> int:
         return int(self.header["rank"])
 
+    @property
+    def started(self) -> float:
+        return float(self.header["started"])
+
     def curve(self, name: str) -> tuple[list[int], list[float]]:
         points = [(entry["step"], entry["sample"][name]) for entry in self.samples if name in entry["sample"]]
         return [step for step, _ in points], [value for _, value in points]
@@ -99,8 +104,8 @@ class Record:
 
 def read_records(place: str | os.PathLike[str]) -> tuple[list[Record], list[str]]:
     """The records in a file or under a folder, oldest first, and why any others could not be read."""
-    place = Path(place)
-    if not place.exists():
+    place = Path(os.path.expanduser(place))
+    if not os.path.exists(place):
         raise RecordError(f"{place}: no such file or folder")
     records, problems = [], []
     for path in sorted(place.rglob(_PATTERN)) if place.is_dir() else [place]:
@@ -109,9 +114,12 @@ def read_records(place: str | os.PathLike[str]) -> tuple[list[Record], list[str]
         except RecordError as error:
             problems.append(str(error))
     if not records:
-        missing = f"{place}: no LeakGuard run record here. A run writes one if it has a log folder (a logger, log_dir or --log-dir)."
+        missing = (
+            f"{place}: no LeakGuard run record here. "
+            "A run writes one if it has a log folder (a logger, log_dir or --log-dir)."
+        )
         raise RecordError("\n".join(problems) or missing)
-    return sorted(records, key=lambda record: record.header["started"]), problems
+    return sorted(records, key=lambda record: record.started), problems
 
 
 def read_record(path: Path) -> Record:
@@ -128,9 +136,14 @@ def _lines(file: Any) -> Iterator[bytes]:
     return (line for line in file if line.strip())
 
 
+def _parse(line: bytes) -> Any:
+    """NaN and infinity are read as absent: they are not JSON, and `report --json` would pass them on."""
+    return json.loads(line, parse_constant=lambda _: None)
+
+
 def _header(path: Path, line: bytes) -> dict[str, Any]:
     try:
-        header = json.loads(line)
+        header = _parse(line)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT or type(header.get("version")) is not int:
@@ -139,10 +152,11 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
         )
     if header["version"] > VERSION:
         raise RecordError(
-            f"{path}: written by a newer LeakGuard (record version {header['version']}; this one reads up to {VERSION}). "
-            "Upgrade torch-leakguard to read it."
+            f"{path}: written by a newer LeakGuard (record version {header['version']}; "
+            f"this one reads up to {VERSION}). Upgrade torch-leakguard to read it."
         )
-    if type(header.get("rank")) is not int or type(header.get("started")) not in (int, float):
+    started: Any = header.get("started")
+    if type(header.get("rank")) is not int or type(started) not in (int, float) or not 0 <= started < _LATEST_TIME:
         raise RecordError(f"{path}: its first line is damaged")
     return header
 
@@ -150,13 +164,15 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
 def _take(record: Record, line: bytes) -> bool:
     """Add one line to the record; false if it is not a whole, sound entry."""
     try:
-        entry = json.loads(line)
+        entry = _parse(line)
         if "sample" in entry:
-            sample = {name: value for name, value in entry["sample"].items() if abs(value) < 1e30}
-            record.samples.append({"step": int(entry["step"]), "time": float(entry["time"]), "sample": sample})
+            sample = {name: value for name, value in entry["sample"].items() if value is not None and abs(value) < 1e30}
+            if not 0 <= (step := int(entry["step"])) < 2**63:
+                return False
+            record.samples.append({"step": step, "time": float(entry["time"]), "sample": sample})
         elif "finding" in entry:
             finding = Finding.from_dict(entry["finding"])
-            str(finding)
+            str(merge([finding])[0])  # fails here, and not in the report, if a value has the wrong type
             record.findings[finding.fingerprint] = finding
         elif "end" in entry:
             record.end = str(entry["end"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _FIGURES_WIDTH = 38
 
 
 def sparkline(steps: Sequence[int], values: Sequence[float], width: int, shades: str = BLOCKS) -> str:
-    """Evenly spaced in steps. A range under 2% of the level is drawn flat, so that noise does not look like growth."""
+    """Evenly spaced in steps. The full height is at least 2% of the level, so that noise does not look like growth."""
     columns = np.interp(np.linspace(steps[0], steps[-1], width), steps, values)
     low = min(values)
     span = max(max(values) - low, 0.02 * abs(low)) or 1
@@ -27,17 +28,19 @@ def sparkline(steps: Sequence[int], values: Sequence[float], width: int, shades:
 
 
 def findings_of(records: Sequence[Record]) -> list[Finding]:
-    return merge(
-        finding
-        for record in sorted(records, key=lambda r: -r.header["started"])
-        for finding in record.findings.values()
-    )
+    """One for each bug, with the figures of the latest run that had it."""
+    return merge(finding for run in reversed(_runs(records)) for record in run for finding in record.findings.values())
 
 
 def render(records: Sequence[Record], width: int = 100, shades: str = BLOCKS) -> str:
-    findings = findings_of(records)
-    parts = ["\n".join(_curves(record, width, shades)) for record in _by_run_and_rank(records)]
-    return "\n\n".join([*parts, *(map(str, findings) if findings else ["No findings."])])
+    """Each run with its own findings, so that a bug fixed since is not laid at the latest run's door."""
+    parts: list[str] = []
+    for run in _runs(records):
+        began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(record.started for record in run)))
+        heading = plain(f"== {run[0].path.parent}: {run[0].header.get('phase', 'train')}, started {began}")
+        parts.append("\n".join([heading, *(line for record in run for line in _curves(record, width, shades))]))
+        parts += list(map(str, findings_of(run))) or ["No findings."]
+    return "\n\n".join(parts)
 
 
 def as_json(records: Sequence[Record]) -> dict[str, Any]:
@@ -52,26 +55,28 @@ def as_json(records: Sequence[Record]) -> dict[str, Any]:
                 "samples": [{"step": each["step"], "time": each["time"], **each["sample"]} for each in record.samples],
                 "findings": [finding.to_dict() for finding in record.findings.values()],
             }
-            for record in _by_run_and_rank(records)
+            for run in _runs(records)
+            for record in run
         ],
     }
 
 
-def _by_run_and_rank(records: Sequence[Record]) -> list[Record]:
-    """Oldest run first. A run's ranks start together, so a rank seen again begins the next run."""
-    runs: list[dict[int, Record]] = [{}]
-    for record in records:
-        if record.rank in runs[-1]:
-            runs.append({})
-        runs[-1][record.rank] = record
-    return [run[rank] for run in runs for rank in sorted(run)]
+def _runs(records: Sequence[Record]) -> list[list[Record]]:
+    """Oldest first, each by rank. A run's ranks start together in one folder, so a rank seen again begins the next."""
+    runs: list[dict[int, Record]] = []
+    latest: dict[Path, dict[int, Record]] = {}
+    for record in sorted(records, key=lambda each: each.started):
+        run = latest.get(record.path.parent)
+        if run is None or record.rank in run:
+            runs.append(run := {})
+        run[record.rank] = record
+        latest[record.path.parent] = run
+    return [[run[rank] for rank in sorted(run)] for run in runs]
 
 
 def _curves(record: Record, width: int, shades: str) -> Iterator[str]:
-    began = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.header["started"]))
     steps = f"steps {record.samples[0]['step']:,} to {record.samples[-1]['step']:,}" if record.samples else "no samples"
-    end = record.end or "did not end: killed, or still running"
-    yield plain(f"rank {record.rank}, {record.header.get('phase', 'train')}, started {began}, {steps}, {end}")
+    yield plain(f"rank {record.rank}, {steps}, {record.end or 'did not end: killed, or still running'}")
     for name, gauge in SIGNALS.items():
         at, values = record.curve(name)
         if values:
@@ -79,4 +84,4 @@ def _curves(record: Record, width: int, shades: str) -> Iterator[str]:
             line = sparkline(at, values, max(10, min(60, width - _LABEL_WIDTH - _FIGURES_WIDTH - 4)), shades)
             yield f"  {name:{_LABEL_WIDTH}}{line}  {show(values[0])} -> {show(values[-1])}, peak {show(max(values))}"
     if record.damaged_lines:
-        yield f"  ({record.damaged_lines} damaged lines were passed over)"
+        yield f"  damaged lines passed over: {record.damaged_lines}"

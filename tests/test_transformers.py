@@ -1,0 +1,45 @@
+"""`LeakGuardCallback` in a real Hugging Face Trainer, and loops that use Accelerate."""
+
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+
+import pytest
+from isolation import _CONTEXT, TIMEOUT
+
+pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the transformers extra")
+
+
+@pytest.fixture(scope="module")
+def worker():
+    """One process for all, as transformers takes seconds to import. The cases are in transformers_cases.py."""
+    with ProcessPoolExecutor(1, _CONTEXT) as pool:
+        yield pool
+
+
+def run_case(name, *arguments):
+    import gc
+
+    import transformers_cases
+
+    gc.collect()
+    getattr(transformers_cases, name)(*arguments)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "a_subclass_that_keeps_each_loss_gets_one_finding",
+        "a_healthy_run_is_quiet_drawn_and_unchanged",
+        "gathered_predictions_are_no_leak",
+        "a_leak_in_evaluation_alone_is_found",
+        "stop_saves_a_checkpoint_that_resumes",
+        "raise_ends_the_run_and_leaves_nothing_behind",
+        "an_error_leaves_nothing_behind",
+        "running_out_of_memory_is_reported",
+        "leakguard_run_guards_a_trainer",
+        "leakguard_run_gives_way_to_the_scripts_own_callback",
+        "an_accelerate_loop_works_through_watch",
+    ],
+)
+def test_hugging_face(worker, case, tmp_path):
+    worker.submit(run_case, case, tmp_path).result(TIMEOUT)
