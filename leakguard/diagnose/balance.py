@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from leakguard.diagnose.census import HANDLES, TENSORS
+from leakguard.diagnose.census import HANDLES, STORED, TENSORS
 from leakguard.diagnose.situation import Situation
-from leakguard.diagnose.suspects import Suspect
+from leakguard.diagnose.suspects import Shape, Suspect
 from leakguard.diagnose.weigh import HOST
 from leakguard.sample import BYTES_PER_BLOCK, KIB
 
@@ -20,7 +20,9 @@ class Balance:
     def __init__(self, suspects: Sequence[Suspect], now: Situation) -> None:
         self.now, self.suspects = now, suspects
         growths = [suspect.growth() for suspect in suspects]
-        self.is_rough = any(suspect.hides_memory for suspect in suspects)
+        # What is computed from a tensor that gets bigger gets bigger too, and may be in no variable.
+        self._swells = any(s.shape is Shape.BIGGER and s.rate(STORED) > 0.1 * self._growth() for s in suspects)
+        self.is_rough = self._swells or any(suspect.hides_memory for suspect in suspects)
         has_graphs = any(s.keeps_graphs or (s.unreached and s.rise(TENSORS) > 0) for s in suspects)
         margin = 2.0 if has_graphs or self.is_rough else 1.3
         self._held_host = sum(growth.get(HOST, 0) for growth in growths)
@@ -47,7 +49,7 @@ class Balance:
     def is_open(self) -> bool:
         """Whether enough is unexplained to search beyond the user's variables."""
         in_bytes = max(self.host, self.device) >= LEAST_BYTES_PER_STEP or self.mapped >= LEAST_RESIDENT
-        return (in_bytes and not self._graphs_hide_it()) or self.nodes > 0 or self.files > 0
+        return (in_bytes and not self._swells and not self._graphs_hide_it()) or self.nodes > 0 or self.files > 0
 
     def hidden(self) -> dict[str, float]:
         """Bytes a step by place that the suspects' own figures fall short of the signals."""
@@ -57,6 +59,9 @@ class Balance:
 
     def _graphs_hide_it(self) -> bool:
         return any(suspect.hides_memory and suspect.keeps_graphs and suspect.established for suspect in self.suspects)
+
+    def _growth(self) -> float:
+        return max(LEAST_BYTES_PER_STEP, self._rate("host_heap") + self._rate("device_allocated"))
 
     def _rate(self, signal: str) -> float:
         return self.now.trends[signal].rate if signal in self.now.trends else 0.0

@@ -37,12 +37,13 @@ def attributes(thing: object) -> dict[str, Any]:
 
 
 def evaluate(node: ast.expr, owner: object, names: Mapping[str, Any]) -> float | None:
-    def look_up(part: ast.expr) -> Any:
-        if isinstance(part, ast.Name):
-            return owner if part.id in ("self", "cls") else names.get(part.id)
-        return attributes(look_up(part.value)).get(part.attr) if isinstance(part, ast.Attribute) else None
+    return source.number(node, lambda part: _look_up(part, owner, names), length)
 
-    return source.number(node, look_up, length)
+
+def _look_up(part: ast.expr, owner: object, names: Mapping[str, Any]) -> Any:
+    if isinstance(part, ast.Name):
+        return owner if part.id in ("self", "cls") else names.get(part.id)
+    return attributes(_look_up(part.value, owner, names)).get(part.attr) if isinstance(part, ast.Attribute) else None
 
 
 def cap_in_source(name: str, code: Iterable[Statement], owner: object, names: Mapping[str, Any]) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from leakguard.diagnose import cycles
-from leakguard.diagnose.census import FRAMES, HANDLES, SHOWN, STORED, TENSORS
+from leakguard.diagnose.census import FRAMES, HANDLES, SHARED, SHOWN, STORED, TENSORS
 from leakguard.diagnose.edges import GRAD
 from leakguard.diagnose.profile import Profile
 from leakguard.diagnose.suspects import Shape, Suspect
@@ -69,17 +69,26 @@ def _unreached(suspect: Suspect, profile: Profile) -> Cause | None:
     return Cause(name, f"objects that no variable reaches are piling up ({profile.name})", fix, kind="cycle")
 
 
+def _threads(suspect: Suspect, profile: Profile) -> Cause | None:
+    if not profile.in_threads:
+        return None
+    title = f"threads that run {profile.name} never end, and each keeps its variables"
+    fix = "tell each thread to end and join() it when its work is dropped, or reuse one thread"
+    return Cause("handles", title, fix, _gained(suspect) >= 64 and suspect.evenness > 0.7, "threads")
+
+
 def _chain(suspect: Suspect, profile: Profile) -> Cause | None:
     if suspect.shape is not Shape.CHAIN or suspect.graph is None:
         return None
+    name = _name(suspect, profile)
     if suspect.path.labels[-1:] == (GRAD,):
         fix = "reset gradients with .grad = None, or use torch.autograd.grad() in place of backward(create_graph=True)"
     elif suspect.graph.written_in_place:
-        fix = f"write a detached value into {profile.name}, or do it under torch.no_grad()"
+        fix = f"write a detached value into {name}, or do it under torch.no_grad()"
     elif suspect.spent:
-        fix = f"build {profile.name} from detached values: value.detach(), or value.item() for a number"
+        fix = f"build {name} from detached values: value.detach(), or value.item() for a number"
     else:
-        fix = f"detach {profile.name} between steps, or compute it under torch.no_grad() if it needs no gradient"
+        fix = f"detach {name} between steps, or compute it under torch.no_grad() if it needs no gradient"
     return Cause("graph-chain", "one autograd graph keeps growing", fix, suspect.spent, "graph")
 
 
@@ -106,21 +115,19 @@ def _frames(suspect: Suspect, profile: Profile) -> Cause | None:
 def _handles(suspect: Suspect, profile: Profile) -> Cause | None:
     if suspect.rise(HANDLES) < 8:
         return None
-    if suspect.rise(TENSORS) >= suspect.rise(HANDLES):
+    if suspect.rise(SHARED) >= 0.5 * suspect.rise(HANDLES):
         title = "tensors from DataLoader workers are kept, each with its shared memory and its file descriptor"
         fix = "store tensor.clone() or tensor.tolist() in place of the batch's own tensor"
     else:
-        title, fix = (
-            "files, sockets or threads are opened and never closed",
-            "open it once, or close and drop it after use",
-        )
+        title = "files, sockets or threads are opened and never closed"
+        fix = "open it once, or close and drop it after use"
     return Cause("handles", title, fix, suspect.rise(HANDLES) >= 32 and suspect.evenness > 0.7, "handles")
 
 
 def _graphs(suspect: Suspect, profile: Profile) -> Cause | None:
     if not suspect.keeps_graphs or suspect.graph is None:
         return None
-    fix = f"store value.detach() in {profile.name}, or value.item() for a number"
+    fix = f"store value.detach() in {_name(suspect, profile)}, or value.item() for a number"
     layer = suspect.graph.own
     if layer.ctx is not None and layer.ctx.size >= 0.5 * sum(layer.size.values()):
         function, attribute = layer.ctx.function.__name__, layer.ctx.attribute
@@ -140,19 +147,21 @@ def _stale_state(suspect: Suspect, profile: Profile) -> Cause | None:
 def _views(suspect: Suspect, profile: Profile) -> Cause | None:
     if suspect.rise(SHOWN) >= 0.25 * suspect.rise(STORED) or not _is_mostly_storage(suspect):
         return None
-    fix = f"store a copy in {profile.name}: view.clone(), or view.copy() for an array"
+    fix = f"store a copy in {_name(suspect, profile)}: view.clone(), or view.copy() for an array"
     return Cause("view-pins-base", "small views keep their whole base alive", fix)
 
 
 def _tensors(suspect: Suspect, profile: Profile) -> Cause | None:
     if not suspect.latest.tally.get(TENSORS) or not _is_mostly_storage(suspect):
         return None
-    if suspect.path.labels[-2:-1] == ("._predictions",) or "._predictions" in suspect.path.labels:
+    if "._predictions" in suspect.path.labels:
         fix = "pass return_predictions=False and write them out with a BasePredictionWriter"
         return Cause("tensor-hoard", "Lightning keeps every prediction", fix)
     if suspect.shape is Shape.BIGGER:
         return Cause(
-            "tensor-hoard", "a tensor keeps getting bigger", f"keep only the end of {profile.name}, or a summary"
+            "tensor-hoard",
+            "a tensor keeps getting bigger",
+            f"keep only the end of {_name(suspect, profile)}, or a summary",
         )
     return Cause("tensor-hoard", "tensors are kept and never released", _bound_it(suspect, profile))
 
@@ -164,9 +173,18 @@ def _objects(suspect: Suspect, profile: Profile) -> Cause:
 def _bound_it(suspect: Suspect, profile: Profile) -> str:
     if ".<cache>" in suspect.path.labels:
         return "give the cache a maxsize, and keep tensors and self out of its arguments"
-    if suspect.profile is not None and "Gcf" in str(suspect.path):
+    if "Gcf" in str(suspect.path):
         return "call plt.close(figure) when the figure is saved"
-    return f"empty {profile.name} once it is used (clear(), or reset() for a metric), bound it, or keep only a summary"
+    if str(suspect.path).endswith("..."):
+        return f"each object keeps all before it through {profile.name}: set that to None in those no longer needed"
+    name = _name(suspect, profile)
+    return f"empty {name} once it is used (clear(), or reset() for a metric), bound it, or keep only a summary"
+
+
+def _name(suspect: Suspect, profile: Profile) -> str:
+    """What the fix calls the holder: its own name if the user's code declares it, or else its path."""
+    path = str(suspect.path).removesuffix("[]").removesuffix("[]")
+    return profile.name if path.rstrip(">").endswith(profile.name) else path
 
 
 def _gained(suspect: Suspect) -> float:
@@ -178,7 +196,7 @@ def _is_mostly_storage(suspect: Suspect) -> bool:
 
 
 _RULES: tuple[Callable[[Suspect, Profile], Cause | None], ...] = (
-    *(_unreached, _chain, _hooks, _frames, _handles, _stale_state, _graphs, _views, _tensors),
+    *(_unreached, _threads, _chain, _hooks, _frames, _handles, _stale_state, _graphs, _views, _tensors),
 )
 
 

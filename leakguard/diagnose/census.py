@@ -31,6 +31,7 @@ _UNCOUNTED = (Kind.SHARED, Kind.OWN)
 Tally = defaultdict[str, float]
 """Bytes by place (`host`, `cuda:0`), and these counts, whose names start with `#`."""
 TENSORS, GRAPHS, HANDLES, FRAMES, OPAQUE = "#tensors", "#graphs", "#handles", "#frames", "#opaque"
+SHARED = "#shared"  # the handles that are tensors in shared memory
 STORED, SHOWN = "#stored", "#shown"  # bytes of tensor and array storage, and the bytes that their views show
 
 
@@ -62,6 +63,8 @@ class Census:
         self.roots: dict[Path, Root] = {}
         self.seen: dict[int, Any] = {}
         self.storages: set[int] = set()
+        self.reached_storages = self.storages
+        """Those that variables hold."""
         self.loaders: list[Any] = []
         self.cycles: dict[Path, Path] = {}
         """For an unreached root: the path that leads from it back to itself."""
@@ -79,6 +82,8 @@ class Census:
             branch = self.branches[root.path] = Branch(root.path, None, len(root.objects))
             self._queue.append((branch, [(root.objects, 1.0)]))
             if root.path.scope == UNREACHED:
+                if not self._unreached:
+                    self.reached_storages = set(self.storages)
                 self._unreached.update(dict.fromkeys(map(id, root.objects[-64:]), root.path))
         deadline = time.thread_time() + self._seconds_left
         while self._queue and len(self.seen) < _MOST_OBJECTS and time.thread_time() < deadline:
@@ -131,6 +136,7 @@ class Census:
             branch.own[block.place] += block.size * weight
             branch.own[STORED] += block.size * weight
             branch.own[HANDLES] += block.shared * weight
+            branch.own[SHARED] += block.shared * weight
         self.storages.update(storages)
         self._queue.extend(groups.values())
 

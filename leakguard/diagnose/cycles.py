@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -50,7 +48,7 @@ def _of_tensor(plain: Profile, top: Path, census: Census, type_name: str) -> Pro
     code = source.statements(running_files())
     if top.root == survey.WITH_GRAD_GRAPH:
         found = list(code)
-        sites = [each.site for each in source.stores("grad", found)] + _mentioning("create_graph", found)
+        sites = [each.site for each in source.stores("grad", found) + source.calls_with("create_graph", found)]
         return replace(plain, cycle=GRAD_CYCLE, holder=type_name + GRAD, sites=tuple(sites))
     tensors = census.roots[top].objects
     for head in graph.heads_of(tensors[-8:], 8):
@@ -85,11 +83,4 @@ def _autocast_is_on() -> bool:
 
 
 def _calls(name: str, code: Iterable[Statement]) -> list[Site]:
-    return [each.site for each in code if isinstance(each.node, ast.Call) and source.name_of(each.node.func) == name]
-
-
-def _mentioning(keyword: str, code: Iterable[Statement]) -> list[Site]:
-    def has(node: Any) -> bool:
-        return isinstance(node, ast.Call) and any(each.arg == keyword for each in node.keywords)
-
-    return [each.site for each in code if has(each.node)]
+    return [each.site for each in source.calls(name, code)]

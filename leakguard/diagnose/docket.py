@@ -128,7 +128,7 @@ class Docket:
         holders = [branch for branch in census.below(suspect.path) if branch.heads and branch.own[GRAPHS] > 1][:4]
         each = math.ceil(rate / max(1, len(holders)) - 0.1) or 1
         heads = [head for branch in holders for head in branch.heads[-each:]]
-        if view := self._view(heads, census):
+        if view := self._view(heads, census.storages if suspect.unreached else census.reached_storages):
             layer = view.own.scaled(rate / len(heads))
             made = self._clock.nodes_per_step()
             if made and (layer.nodes > made or not view.whole):
@@ -161,7 +161,7 @@ class Docket:
                 suspect.add(suspect.latest._replace(step=step))
             return
         settled = suspect is not None and suspect.traces and suspect.created_at is not None and suspect.spent
-        view = suspect.graph if suspect and settled else self._view(branch.heads, census)
+        view = suspect.graph if suspect and settled else self._view(branch.heads, census.reached_storages)
         link = view and (view.link or self._foreign_link(view, old, then, number))
         if view is None or link is None:
             return
@@ -182,9 +182,9 @@ class Docket:
         nodes = (number - old.number) / (self._clock.step - then)
         return view.own.scaled(nodes / view.own.nodes)
 
-    def _view(self, heads: list[torch.Tensor], census: Census) -> graphs.GraphView | None:
+    def _view(self, heads: list[torch.Tensor], counted: set[int]) -> graphs.GraphView | None:
         self._views_left -= 1
-        return graphs.view(heads, self._clock, census.storages) if self._views_left >= 0 else None
+        return graphs.view(heads, self._clock, counted) if self._views_left >= 0 else None
 
 
 def _size(tally: dict[str, float]) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 
 from leakguard import torch_private
 from leakguard.diagnose.frames import stack, variables
-from leakguard.diagnose.layout import LRU_CACHE, Kind, Layout, Layouts
+from leakguard.diagnose.layout import LRU_CACHE, Kind, Layout, Layouts, kind_of
 from leakguard.diagnose.usercode import class_attribute, is_user_class, is_user_file
 from leakguard.torch_private import TensorBase
 
@@ -177,8 +177,14 @@ def _class(thing: type, layout: Layout, most: int) -> Iterator[Edge]:
     if is_user_class(thing):
         yield from _attribute_edges({n: v for n, v in members.items() if type(v) is FunctionType or n[:2] != "__"})
     else:  # of a library's class, only its registries
-        registries = {n: v for n, v in members.items() if issubclass(type(v), list | dict | set) and n[:2] != "__"}
-        yield from _attribute_edges(registries)
+        yield from _attribute_edges({n: v for n, v in members.items() if _is_registry(v) and n[:2] != "__"})
+
+
+def _is_registry(member: object) -> bool:
+    if issubclass(type(member), list | dict | set):
+        return True
+    is_descriptor = any("__get__" in class_attribute(c, "__dict__") for c in class_attribute(type(member), "__mro__"))
+    return kind_of(type(member))[0] is Kind.INSTANCE and not is_descriptor
 
 
 def _generator(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:

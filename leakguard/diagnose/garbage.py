@@ -15,6 +15,7 @@ from leakguard.sample import GIB, MIB
 from leakguard.wording import size
 
 _LEAST_OLD_TENSORS = 48 * MIB
+_LEAST_SPAN = 1000
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,22 @@ def collect(step: int, sampler: Sampler) -> Collection:
     )
 
 
-def outlived(lead: Lead, collection: Collection, now: Situation) -> bool:
-    """Whether growth with no holder was mostly still there after the collection."""
+def outlived(lead: Lead, collections: Sequence[Collection], now: Situation) -> bool:
+    """Whether growth with no holder was mostly still there after the collections."""
     trend = now.trends[lead.signal]
-    steps = collection.step - trend.since
-    if steps < 0.25 * trend.steps:
+    during = [each for each in collections if each.step >= trend.since]
+    if not during or (steps := during[-1].step - trend.since) < 0.25 * trend.steps:
         return False
-    counted = {"autograd_nodes": collection.nodes, "open_files": collection.files}.get(lead.signal)
-    if counted is not None:
-        return counted < 0.4 * trend.rate * steps
-    return collection.freed < 0.4 * (lead.finding.bytes_per_step or 0) * steps
+    if lead.signal == "autograd_nodes":
+        return sum(each.nodes for each in during) < 0.4 * trend.rate * steps
+    if lead.signal == "open_files":
+        return sum(each.files for each in during) < 0.4 * trend.rate * steps
+    if sum(each.freed for each in during) < 0.4 * (lead.finding.bytes_per_step or 0) * steps:
+        return True
+    # There is garbage too. What counts then is how the level moves from one collection to another.
+    span = during[-1].step - during[0].step
+    early, late = (now.history[lead.signal].since(each.step + 1)[1] for each in (during[0], during[-1]))
+    return span >= _LEAST_SPAN and bool(late) and min(late) - min(early) >= 0.8 * trend.rate * span
 
 
 def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> list[Lead]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from leakguard import torch_private
 from leakguard.diagnose import weigh
 from leakguard.diagnose.census import STORED, Census, bytes_in
 from leakguard.diagnose.roots import Path, Root
+from leakguard.diagnose.usercode import class_attribute
 from leakguard.probes import graph
 from leakguard.probes.clock import Clock
 
 _KEPT_FOR_PROOFS = 250
-_STATE = (torch.Tensor, np.ndarray, list, tuple, dict)
+_STATE = (torch.Tensor, np.ndarray, list, tuple, dict, SimpleNamespace)
 _WRITES_IN_PLACE = ("Copy", "IndexPut", "IndexCopy", "IndexAdd", "MaskedScatter")
 
 
@@ -121,9 +123,13 @@ def _layer(visits: list[graph.Visit], counted: set[int]) -> Layer:
     return Layer(len(visits), {place: amount for place, amount in size.items() if amount}, ctx)
 
 
+def _is_state(cls: type) -> bool:
+    return issubclass(cls, _STATE) or "__dataclass_fields__" in class_attribute(cls, "__dict__")
+
+
 def _ctx_attributes(ctx: torch_private.Node, seen: set[int]) -> list[tuple[CtxState, dict[str, float]]]:
-    """Tensors and arrays that a ctx holds directly or in containers; an object on it is someone else's."""
-    values = {n: v for n, v in vars(ctx).items() if issubclass(type(v), _STATE) and isinstance(n, str)}
+    """Tensors and arrays that a ctx holds directly or in containers; any other object is someone else's."""
+    values = {n: v for n, v in vars(ctx).items() if _is_state(type(v)) and isinstance(n, str)}
     census = Census(seconds=0.02)
     census.storages = seen
     census.count(Root(Path(name), [value]) for name, value in values.items())

@@ -133,7 +133,7 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
     others = [name for each in bug[1:] if _is_source(each) if (name := holder_name(each.suspect))]
     if others:
         notes.append(f"also held by {', '.join(others[:3])}" + f" and {len(others) - 3} more" * (len(others) > 3))
-    if suspect.unreached and not gc.isenabled():
+    if suspect.unreached and not _collector_is_on():
         notes.append("the garbage collector is switched off")
     if (left := steps_to_bound(suspect)) is not None and not now.fits(growth, left):
         notes.append("it has a bound, but memory runs out before that is reached")
@@ -175,9 +175,13 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
             first.profile.cycle,
             first.profile.name,
         ),
-        maybe_garbage=suspect.unreached and gc.isenabled() and not outlived_collection,
+        maybe_garbage=suspect.unreached and _collector_is_on() and not outlived_collection,
         keeps_tensors=any(each.suspect.rise(TENSORS) > 0 for each in bug),
     )
+
+
+def _collector_is_on() -> bool:
+    return gc.isenabled() and gc.get_threshold()[0] > 0
 
 
 def _is_source(member: _Member) -> bool:

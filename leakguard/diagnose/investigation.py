@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from leakguard.diagnose.roots import Named
 from leakguard.diagnose.schedule import Schedule
 from leakguard.diagnose.searcher import Searcher
 from leakguard.diagnose.situation import Lead, Situation
+from leakguard.diagnose.strays import Scan
 from leakguard.diagnose.suspects import Suspect
 from leakguard.diagnose.tracing import Trace
 from leakguard.probes.autograd import HeldGraph
@@ -36,11 +38,11 @@ class Investigation:
         self._clock, self._sampler, self._own_memory = clock, sampler, own_memory
         self._schedule = Schedule(clock)
         self._trace: Trace | None = None
-        self._collection = garbage.Collection()
+        self._collections = deque([garbage.Collection()], maxlen=64)
         self._backlog: list[Lead] = []
         self._wide_censuses = 0
         self._since_adoption = _TO_ESTABLISH
-        self._scan_due = False
+        self._scan: Scan | None = None
 
     @property
     def is_tracing(self) -> bool:
@@ -57,6 +59,7 @@ class Investigation:
     def advance(self, now: Situation) -> list[Lead] | None:
         """Do the next piece of work, if any is due. Returns the leads, unless it is in the middle of something."""
         started = time.thread_time()
+        self._sampler.suspect(bool(now.trends))
         leads = self._conclude(now) if now.closing else self._work(now)
         self._schedule.pay(time.thread_time() - started)
         return leads
@@ -89,7 +92,7 @@ class Investigation:
             if not self._trace.step() and not deadline:
                 return None
             self._end_trace(now)
-        elif (self._scan_due or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
+        elif (self._scan or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
             self._search_libraries()
             return None
         elif schedule.census_is_due(now.trends) and schedule.can_pay:
@@ -98,10 +101,10 @@ class Investigation:
         if not deadline and self._begin_trace(leads):
             return leads if step <= schedule.hurry_until else None
         doubted = _doubted(leads)
-        if doubted and step > schedule.last_census >= self._collection.step and schedule.can_pay:
+        if doubted and step > schedule.last_census and self._may_collect(doubted) and schedule.can_pay:
             self._collect(doubted, now)
             schedule.next_census = step + 1
-        elif step > schedule.last_census or not (doubted or self._scan_due):
+        elif step > schedule.last_census or not (doubted or self._scan):
             self.due = schedule.next_census if now.trends and schedule.next_census > step else NEVER
         if not now.trends and schedule.is_stale:
             with self._own_memory():
@@ -127,11 +130,12 @@ class Investigation:
             new = self.searcher.census(wide, "worker_memory" in now.trends)
         self._wide_censuses += wide
         self._since_adoption += 1
-        self.clues.searched_all = self.searcher.finished
+        self.clues.searched_all, self.clues.ledger = self.searcher.finished, self.searcher.ledger
         growing = list(docket.growing())
         in_cycles = [suspect for suspect in growing if suspect.profile and suspect.profile.cycle]
         unexplained = Balance([s for s in growing if not s.unreached or in_cycles], now).is_open
-        self._scan_due = wide and unexplained and self.searcher.finished and self._wide_censuses >= _TO_ESTABLISH
+        in_vain = wide and unexplained and self.searcher.finished and self._wide_censuses >= _TO_ESTABLISH
+        self._scan = Scan() if in_vain and self.searcher.strays.is_due(self._clock.step) else None
         unconfirmed = any(s.keeps_graphs or s.bytes_per_step >= LEAST_BYTES_PER_STEP for s in new)
         starting = self._schedule.censuses < 2 or (wide and self._wide_censuses <= _TO_ESTABLISH)
         self._schedule.took_census(time.thread_time() - started, unconfirmed or starting)
@@ -143,12 +147,12 @@ class Investigation:
 
     def _search_libraries(self) -> None:
         with self._own_memory():
-            if self._scan_due:
-                self.searcher.scan_libraries(self._clock.step)
+            if self._scan:
+                if self.searcher.scan_libraries(self._scan, self._clock.step):
+                    self._scan = None
             elif self.searcher.adopt_strays():
                 self._since_adoption = 0
                 self._schedule.soon(0)
-        self._scan_due = False
 
     def _worth_tracing(self) -> list[Suspect]:
         growing = list(self.searcher.docket.growing())
@@ -172,8 +176,14 @@ class Investigation:
             trace.name_makers()
 
     def _collect(self, doubted: list[Lead], now: Situation) -> None:
-        self._collection = garbage.collect(self._clock.step, self._sampler)
-        self._backlog = garbage.backlog(self._collection, doubted, now)
+        self._collections.append(garbage.collect(self._clock.step, self._sampler))
+        self._backlog = garbage.backlog(self._collections[-1], doubted, now)
+
+    def _may_collect(self, doubted: list[Lead]) -> bool:
+        """Once a census, and for growth with no holder only when enough steps have passed to learn more."""
+        last, step = self._collections[-1].step, self._clock.step
+        worthwhile = any(lead.target for lead in doubted) or step >= 1.25 * last
+        return worthwhile and self._schedule.last_census >= last
 
     def _balance(self, now: Situation, reached_only: bool = False) -> Balance:
         return Balance([s for s in self.searcher.docket.growing() if not (reached_only and s.unreached)], now)
@@ -186,13 +196,16 @@ class Investigation:
         )
         strays_count = searched and self._balance(now, reached_only=True).is_open
         suspects = [s for s in balance.suspects if not s.unreached or strays_count or (s.profile and s.profile.cycle)]
-        leads = held.leads(suspects, now, balance.hidden(), self._collection.step)
+        leads = held.leads(suspects, now, balance.hidden(), self._collections[-1].step)
+        self.clues.searched_steps = searcher.strays.steps if searcher.finished else (0, self._clock.step)
         self.clues.driver_is_ours = self._sampler.nvml.per_process or "device_reserved" not in now.history
         self.clues.device = next((ceiling.name for ceiling in now.room.devices), "device")
         for lead in unheld.leads(balance, self.clues):
-            if lead.maybe_garbage and not searched and lead.signal != "device_driver":
+            # No library's cache explains these, and at the run's end they cannot wait for a name.
+            certain = lead.signal == "device_driver" or (now.closing and lead.signal == "open_files")
+            if lead.maybe_garbage and not searched and not certain:
                 lead = replace(lead, due=False, wants_trace=False)
-            doubtful = lead.maybe_garbage and not garbage.outlived(lead, self._collection, now)
+            doubtful = lead.maybe_garbage and not garbage.outlived(lead, self._collections, now)
             leads.append(replace(lead, maybe_garbage=doubtful))
         return [*leads, *workers.leads(searcher.loaders, now), *self._backlog]
 

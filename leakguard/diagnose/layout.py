@@ -146,7 +146,9 @@ def _describe(cls: type) -> Layout:
 
 
 def _is_python_class(cls: type) -> bool:
-    return bool(class_attribute(cls, "__flags__") & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE)
+    """pybind11's classes have a Python class's flags, but a `__new__` written in C."""
+    in_c = type(class_attribute(cls, "__dict__").get("__new__")) is types.BuiltinFunctionType
+    return not in_c and class_attribute(cls, "__flags__") & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
 def _is_standard(cls: type) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import enum
 import linecache
 import re
 import sys
@@ -25,14 +26,21 @@ _MOST_COMPARED = 8192
 _MAKES_TENSORS = re.compile(r"\b(torch|np|numpy|F|nn)\.|\.backward\(")
 
 
+class Change(enum.Enum):
+    LONGER = enum.auto()
+    WRITTEN = enum.auto()
+    """Replaced, or changed in place."""
+    REPLACED = enum.auto()
+
+
 class Watch:
     """Notices a change at a path under some objects. It lets go of an object that nobody else holds."""
 
-    def __init__(self, parents: list[Any], labels: tuple[str, ...], lengthens: bool) -> None:
+    def __init__(self, parents: list[Any], labels: tuple[str, ...], change: Change) -> None:
         self.hits: Counter[Line] = Counter()
         self._parents = parents[-_MOST_PARENTS:]
         self._labels = labels
-        self._lengthens = lengthens
+        self._lengthens, self._in_place = change is Change.LONGER, change is Change.WRITTEN
         self._layouts = Layouts()
         self._state = self._read()
 
@@ -45,7 +53,7 @@ class Watch:
             self.hits[line] += 1
 
     def site(self) -> Site | None:
-        """Of the lines that often change it, the first: an exception grows in every frame that it passes."""
+        """Of the lines that often change it, the first."""
         most = max(self.hits.values(), default=0)
         return next((site(*line) for line, hits in self.hits.items() if hits >= 0.4 * most), None)
 
@@ -66,8 +74,8 @@ class Watch:
         found = [parent]
         for label in self._labels:
             found = edges.children(found, label, self._layouts, _MOST_COMPARED)
-        versions = [torch_private.version_of(c) for c in found[:8] if self._layouts.of(c).kind is Kind.TENSOR]
-        return hash((*map(id, found), *versions))
+        tensors = [each for each in found[:8] if self._in_place and self._layouts.of(each).kind is Kind.TENSOR]
+        return hash((*map(id, found), *map(torch_private.version_of, tensors)))
 
 
 class LineLog:

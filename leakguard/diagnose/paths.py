@@ -7,7 +7,7 @@ import gc
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import Any
@@ -19,7 +19,7 @@ from leakguard import torch_private
 from leakguard.diagnose import edges
 from leakguard.diagnose.layout import Kind, Layouts, kind_of
 from leakguard.diagnose.roots import Path, Root
-from leakguard.diagnose.usercode import is_user_module, module_globals, module_of
+from leakguard.diagnose.usercode import is_user_module, module_globals
 
 _MOST_ENTRIES = 200_000  # of one container
 _MOST_OBJECTS = 1_200_000
@@ -34,8 +34,6 @@ class Route:
     path: Path
     typed: str
     """With indices and keys."""
-    home: str
-    """The module that defines the last instance on the way."""
 
 
 class Search:
@@ -45,7 +43,9 @@ class Search:
     what the collector does not track. It holds every object that it meets, so it must not outlive the hook call.
     """
 
-    def __init__(self, target_ids: Iterable[int], roots: Sequence[Root] | None, seconds: float, only: str = "") -> None:
+    def __init__(
+        self, target_ids: Iterable[int], roots: Sequence[Root] | None, seconds: float, only: Set[str] | None = None
+    ) -> None:
         self.routes: dict[int, Route] = {}
         """By the target's id."""
         self.finished = True
@@ -57,7 +57,7 @@ class Search:
         self._seen = {*map(id, modules.values()), id(sys.modules)}
         self._flood(roots or [], False)
         if self._wanted:
-            names = sorted((name for name in modules if _is_library(name) and only in ("", name)), key=len)
+            names = sorted((name for name in modules if _is_library(name) and (only is None or name in only)), key=len)
             self._seen.difference_update(id(modules[name]) for name in names)
             self._flood([Root(Path(name), [modules[name]]) for name in names], True)
 
@@ -143,7 +143,6 @@ def _hidden_referents(thing: Any) -> list[Any]:
 def _route(start: Path, chain: list[Any], in_library: bool) -> Route:
     layouts = Layouts()
     labels, typed = [], start.root
-    homes = [module_of(type(thing)) for thing in chain if layouts.of(thing).kind is Kind.INSTANCE]
     if in_library and len(chain) > 1:
         name = next(str(key) for key, value in list(chain[0].items()) if value is chain[1])
         labels, typed, chain = ["." + name], f"{typed}.{name}", chain[1:]
@@ -152,7 +151,7 @@ def _route(start: Path, chain: list[Any], in_library: bool) -> Route:
         labels.append(label)
         typed += _index(chain[0], chain[hops], layouts) if label == edges.ITEMS else label
         chain = chain[hops:]
-    return Route(Path(start.root, start.scope, tuple(labels)), typed, homes[-1] if homes else start.root)
+    return Route(Path(start.root, start.scope, tuple(labels)), typed)
 
 
 def _label(chain: list[Any], layouts: Layouts) -> tuple[str, int]:

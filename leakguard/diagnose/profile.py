@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any
 
 import torch
 
 from leakguard.diagnose import bounds, source
 from leakguard.diagnose.census import Census
-from leakguard.diagnose.edges import GRAD, ITEMS
+from leakguard.diagnose.edges import GRAD, ITEMS, TRACEBACK
 from leakguard.diagnose.frames import user_frames
 from leakguard.diagnose.layout import Kind, Layouts
 from leakguard.diagnose.roots import Path, Root, follow
@@ -20,6 +23,7 @@ from leakguard.diagnose.usercode import class_attribute, is_user_class, is_user_
 from leakguard.finding import Site
 
 _NAME = re.compile(r"\.(?:<(?:closure|default|local) )?(\w+)>?")
+_MOST_FRAMES = 50_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Profile:
     is_replaced: bool = False
     """The code only ever assigns it new values, none built from the old."""
     stale_parameters: bool = False
+    in_threads: bool = False
+    """It is a variable of a function that many threads are running."""
     cycle: str | None = None
     """For what no variable reaches: the kind of reference cycle that keeps it."""
     holder: str | None = None
@@ -49,6 +55,8 @@ class Profile:
 
 def describe(path: Path, census: Census) -> Profile:
     root = census.roots[path.upto(0)]
+    if root.code is not None and not path.labels and len(root.objects) > 2:
+        return _of_threads(root.code, path)
     levels = follow(root.objects, path.labels)
     name, owner, scope, regions = _declaration(path, root, levels)
     code = list(source.statements(regions))
@@ -56,10 +64,12 @@ def describe(path: Path, census: Census) -> Profile:
     if all(each.in_setup for each in stores):  # then it is filled from outside
         code += source.statements(running_files())
         stores = source.stores(name, code)
+    suggested = stores or source.calls_with(name, code) or source.stores(path.root, code)
+    raised_at = _raised_at(levels[-2]) if path.labels[-1:] == (TRACEBACK,) else ()
     profile = Profile(
         name,
         scope,
-        sites=tuple(each.site for each in stores[:8]),
+        sites=raised_at or tuple(each.site for each in suggested[:8]),
         is_emptied=source.is_emptied(name, code),
         is_replaced=bool(stores) and not source.builds_on_itself(name, code) and _NAME.findall(f".{path}")[-1] == name,
     )
@@ -67,6 +77,19 @@ def describe(path: Path, census: Census) -> Profile:
         return replace(profile, name="grad", owner="Tensor", sites=(), is_replaced=False)
     names = {each.root: found.objects[0] for each, found in reversed(census.roots.items()) if found.objects}
     return _with_bound(profile, path, levels, bounds.cap_in_source(name, code, owner, names), names)
+
+
+def _of_threads(code: CodeType, path: Path) -> Profile:
+    starts = source.calls("Thread", source.statements(running_files()))
+    starts.sort(key=lambda each: not source.mentions(each.node, code.co_name))
+    return Profile(str(path.scope), path.scope, tuple(each.site for each in starts[:8]), in_threads=True)
+
+
+def _raised_at(errors: Sequence[BaseException]) -> tuple[Site, ...]:
+    """The innermost of the user's lines in a traceback."""
+    entries = traceback.walk_tb(vars(BaseException)["__traceback__"].__get__(errors[-1])) if errors else ()
+    lines = [(frame.f_code.co_filename, line) for frame, line in itertools.islice(entries, _MOST_FRAMES)]
+    return tuple(source.site(*line) for line in dict.fromkeys(reversed(lines)) if is_user_file(line[0]))[:1]
 
 
 def running_files() -> list[Region]:

@@ -8,7 +8,8 @@ from leakguard.detect.trend import Trend
 from leakguard.probes.clock import Clock
 
 FIRST_GAP = 8
-_CREDIT_SECONDS = 3.0  # spent freely; after that, diagnosis earns a share of the run's time
+_FIRST_CREDIT_SECONDS = 8.0  # enough for the longest search on a slow machine
+_CREDIT_SECONDS = 3.0  # the most that diagnosis saves up after that, from its share of the run's time
 _EARNED_SHARE = 0.012
 _IDLE_SHARE = 0.003  # what censuses cost once the gaps between them have stopped growing
 _EPOCH_CENSUSES = 6
@@ -25,12 +26,13 @@ class Schedule:
         self._clock = clock
         self._gap = float(FIRST_GAP)
         self._epoch_censuses = 0
-        self._credit, self._credited_at = _CREDIT_SECONDS, clock.now
+        self._credit, self._credited_at = _FIRST_CREDIT_SECONDS, clock.now
 
     @property
     def can_pay(self) -> bool:
         earned = _EARNED_SHARE * (self._clock.now - self._credited_at)
-        self._credit, self._credited_at = min(_CREDIT_SECONDS, self._credit + earned), self._clock.now
+        self._credit = max(self._credit, min(_CREDIT_SECONDS, self._credit + earned))
+        self._credited_at = self._clock.now
         return self._credit > 0 or self._clock.step <= self.hurry_until
 
     @property

@@ -9,9 +9,10 @@ from leakguard.diagnose import cycles, profile, source, survey, workers
 from leakguard.diagnose.census import Census
 from leakguard.diagnose.docket import Docket
 from leakguard.diagnose.edges import TRACEBACK
+from leakguard.diagnose.ledger import Ledger
 from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Named, Path, Roots
-from leakguard.diagnose.strays import Strays
+from leakguard.diagnose.strays import Scan, Strays
 from leakguard.diagnose.suspects import Shape, Suspect
 from leakguard.probes.clock import Clock
 
@@ -28,12 +29,15 @@ class Searcher:
         """Whether the latest census saw everything."""
         self.largest: list[tuple[str, dict[str, float]]] = []
         self.strays = Strays()
+        self.ledger = Ledger()
+        self._clock = clock
 
     def census(self, wide: bool, of_loaders: bool) -> list[Suspect]:
         """Returns the new suspects."""
         with hands_off():
             census = Census().count(self.roots.collect())
             self.largest = [(str(path), sizes) for path, sizes in census.largest()]
+            self.ledger.enter(self._clock.step, census)
             self.finished = census.finished and not (wide and survey.heap_is_too_large())
             wide = wide and self.finished
             if wide:
@@ -46,9 +50,14 @@ class Searcher:
             source.forget()
             return new
 
-    def scan_libraries(self, step: int) -> None:
+    def scan_libraries(self, scan: Scan, step: int) -> bool:
+        """Do the scan's next part. Says whether that was the last."""
         with hands_off():
-            self.strays.scan(step, Census().count(self.roots.collect()).seen)
+            if not scan.finished:
+                scan.advance()
+                return False
+            self.strays.compare(scan, step, Census().count(self.roots.collect()).seen)
+            return True
 
     def adopt_strays(self) -> bool:
         """Make roots of the libraries' growing containers. Says whether there were any."""
@@ -61,7 +70,7 @@ class Searcher:
     def rest(self) -> None:
         """Give back the memory of the last census."""
         self.docket.forget_census()
-        self.strays = Strays()
+        self.strays, self.ledger = Strays(), Ledger()
 
     def _describe(self, suspects: Iterable[Suspect], census: Census) -> None:
         waiting = [s for s in suspects if s.established and s.profile is None and s.path in census.branches]

@@ -8,7 +8,8 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,6 +21,11 @@ _GROWS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefau
 _EVICTS = {"pop", "popleft", "popitem", "remove", "discard", "clear", "reset"}
 _EMPTY_CALLS = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict"}
 _SETUP = {"__init__", "__post_init__", "setup"}
+_ARITHMETIC: dict[type, Callable[[float, float], float]] = {
+    ast.Mult: operator.mul,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -148,8 +154,26 @@ def stores(name: str, found: Iterable[Statement]) -> list[Statement]:
     return [entry[-1] for entry in sorted(ranked)]
 
 
-def builds_on_itself(name: str, found: Iterable[Statement]) -> bool:
-    return any((grown := grown_by(each.node)) is not None and name_of(grown) == name for each in found)
+def calls(name: str, found: Iterable[Statement]) -> list[Statement]:
+    return [each for each in found if isinstance(each.node, ast.Call) and name_of(each.node.func) == name]
+
+
+def calls_with(keyword: str, found: Iterable[Statement]) -> list[Statement]:
+    return [s for s in found if isinstance(s.node, ast.Call) and any(each.arg == keyword for each in s.node.keywords)]
+
+
+def builds_on_itself(name: str, found: Sequence[Statement]) -> bool:
+    """Whether the holder's new value is made from its old one, directly or through other variables."""
+    made_from = {name}
+    for node in (each.node for each in found):
+        if (grown := grown_by(node)) is not None and name_of(grown) == name:
+            return True
+        if isinstance(node, ast.Assign) and any(mentions(node.value, each) for each in made_from):
+            made = {name_of(target) or "" for target in targets(node)}
+            if name in made:
+                return True
+            made_from |= made
+    return False
 
 
 def is_emptied(name: str, found: Iterable[Statement]) -> bool:
@@ -218,16 +242,10 @@ def number(node: ast.expr, look_up: Callable[[ast.expr], Any], length: Callable[
         return length(look_up(node.args[0]))
     if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Attribute) and node.value.attr == "shape":
         return length(look_up(node.value.value))
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Add | ast.Sub):
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
         left, right = number(node.left, look_up, length), number(node.right, look_up, length)
         if left is None or right is None:
             return None
-        return (
-            left * right
-            if isinstance(node.op, ast.Mult)
-            else left + right
-            if isinstance(node.op, ast.Add)
-            else left - right
-        )
+        return _ARITHMETIC[type(node.op)](left, right)
     value = node.value if isinstance(node, ast.Constant) else look_up(node)
     return value if type(value) in (int, float) else None  # type: ignore[return-value]

@@ -6,76 +6,107 @@ import collections
 import gc
 import linecache
 from collections.abc import Container
+from types import ModuleType
 from typing import Any
 
 from leakguard.diagnose import survey
 from leakguard.diagnose.layout import Kind
 from leakguard.diagnose.paths import Search
 from leakguard.diagnose.roots import Path
-from leakguard.diagnose.usercode import is_user_file
+from leakguard.diagnose.usercode import is_user_file, module_globals, module_of
 
-_CONTAINERS: tuple[Any, ...] = (list, dict, set, collections.deque)
+_CONTAINERS = (list, dict, set, collections.deque)
 _LEAST_LENGTH = 2
 _LEAST_GAIN = 2
-_MOST_AT_ONCE = 12
-_SEARCH_SECONDS = 0.4
+_MOST_AT_ONCE = 24
+_SEARCH_SECONDS = 0.25
+_OBJECTS_A_PAUSE = 150_000
+_OVERLAP = 2000  # objects that die between two pauses shift the rest
+
+
+class Scan:
+    """The lengths of all mutable containers that are not the guard's, by id, taken over several short pauses."""
+
+    def __init__(self) -> None:
+        self.lengths: dict[int, int] = {}
+        self.homes: dict[int, str] = {}
+        """For a container that is an attribute: its owner's module."""
+        self.own = {id(linecache.cache)}
+        self.finished = False
+        self._position = 0
+
+    def advance(self) -> None:
+        things = survey.oldest_first()
+        end = self._position + _OBJECTS_A_PAUSE
+        self.finished = end >= len(things)
+        things, self._position = things[self._position : end], end - _OVERLAP
+        self.own.update(map(id, _containers_of([is_user_file])))
+        for kind, base, group in survey.by_type(things):
+            if kind is Kind.OWN:
+                self.own.update(map(id, _containers_of(group)))
+            elif kind is Kind.CLASS:
+                for cls in group:
+                    self._note(module_of(cls), _containers_of([cls]))
+            elif kind in (Kind.INSTANCE, Kind.CACHE) and (home := module_of(type(group[0]))) != "builtins":
+                self._note(home, _containers_of(group))
+            elif base is ModuleType:
+                for names in map(module_globals, group):
+                    self._note(str(names.get("__name__")), _containers(list(names.values())))
+            elif issubclass(base, _CONTAINERS):
+                self._measure(group, base)
+
+    def _note(self, home: str, attributes: list[Any]) -> None:
+        self.homes.update(dict.fromkeys(map(id, attributes), home))
+        # The collector does not list a dict of strings, numbers and arrays, only its owner.
+        self._measure([each for each in attributes if type(each) is dict and not gc.is_tracked(each)], dict)
+
+    def _measure(self, containers: list[Any], base: Any) -> None:
+        sizes = zip(map(id, containers), map(base.__len__, containers), strict=True)
+        self.lengths.update((key, length) for key, length in sizes if length >= _LEAST_LENGTH)
+
+
+def _containers_of(owners: list[Any]) -> list[Any]:
+    """Their attributes that are containers, whether or not a `__dict__` lies between."""
+    direct = _containers(gc.get_referents(*owners))
+    small = [part for part in direct if type(part) is dict and len(part) < 100]
+    return direct + _containers(gc.get_referents(*small))
+
+
+def _containers(things: list[Any]) -> list[Any]:
+    return [thing for thing in things if issubclass(type(thing), _CONTAINERS)]
 
 
 class Strays:
     def __init__(self) -> None:
-        self.compared = 0
-        """The steps between the first scan and the latest."""
-        self.unnamed: list[int] = []
-        """The ids of containers that have grown."""
+        self.steps = (0, 0)
+        """Of the first scan and the latest."""
+        self.unnamed: dict[int, str | None] = {}
+        """The ids of containers that have grown, each with its home if that is known."""
         self._first: dict[int, int] = {}
-        self._first_step: int | None = None
         self._dealt_with: set[int] = set()
 
-    def scan(self, step: int, reached: Container[int]) -> None:
-        lengths = _lengths(reached)
-        if self._first_step is None:
-            self._first, self._first_step = lengths, step
-            return
-        self.compared = step - self._first_step
-        gains = {key: size - self._first.setdefault(key, size) for key, size in lengths.items()}
-        self._first = {key: self._first[key] for key in lengths}
+    @property
+    def compared(self) -> int:
+        return self.steps[1] - self.steps[0]
+
+    def is_due(self, step: int) -> bool:
+        """A scan is dear, so each compares at least twice as many steps as the last."""
+        return step - self.steps[0] >= 2 * self.compared
+
+    def compare(self, scan: Scan, step: int, reached: Container[int]) -> None:
+        lengths = {key: size for key, size in scan.lengths.items() if key not in reached and key not in scan.own}
+        self.steps = self.steps[0] or step, step
+        self._first = {key: self._first.get(key, size) for key, size in lengths.items()}
+        gains = {key: size - self._first[key] for key, size in lengths.items()}
         grown = [key for key, gain in gains.items() if gain >= _LEAST_GAIN and key not in self._dealt_with]
-        self.unnamed = sorted(grown, key=gains.__getitem__, reverse=True)[:_MOST_AT_ONCE]
+        grown.sort(key=gains.__getitem__, reverse=True)
+        self.unnamed = {key: scan.homes.get(key) for key in grown[:_MOST_AT_ONCE]}
 
     def name(self) -> list[Path]:
-        wanted, self.unnamed = self.unnamed, []
+        """Any module that imports a logger leads to all of them; the one that defines it gives the natural name."""
+        wanted, self.unnamed = self.unnamed, {}
         self._dealt_with.update(wanted)
-        routes = Search(wanted, None, _SEARCH_SECONDS).routes
-        # Any module that imports a logger leads to all of them; the one that defines it gives the natural name.
-        for home in {route.home for route in routes.values() if route.home != route.path.root}:
-            at_home = [key for key, route in routes.items() if route.home == home]
-            routes |= Search(at_home, None, _SEARCH_SECONDS / 20, only=home).routes
+        routes = Search(wanted, None, _SEARCH_SECONDS / 2, only={*filter(None, wanted.values())}).routes
+        if rest := wanted.keys() - routes.keys():
+            routes |= Search(rest, None, _SEARCH_SECONDS).routes
         return sorted({route.path for route in routes.values() if route.path.labels}, key=str)
-
-
-def _lengths(reached: Container[int]) -> dict[int, int]:
-    """By id, of the mutable containers that belong neither to the user nor to the guard."""
-    groups = survey.by_type()
-    own: list[Any] = [is_user_file, *(thing for kind, _, things in groups if kind is Kind.OWN for thing in things)]
-    skipped = {id(linecache.cache)}
-    for _ in range(2):  # through an instance's `__dict__`, where it has one
-        own = [part for part in gc.get_referents(*own) if type(part) in _CONTAINERS and id(part) not in reached]
-        skipped.update(map(id, own))
-    # A dict of strings, numbers and arrays is not tracked by the collector; its owner is.
-    owners = [thing for kind, _, things in groups if kind in (Kind.INSTANCE, Kind.CACHE) for thing in things]
-    owners += [
-        d
-        for _, base, dicts in groups
-        if base is dict
-        for d in dicts
-        if dict.__len__(d) < 500 and dict.__contains__(d, "__name__")
-    ]
-    untracked = [part for part in gc.get_referents(*owners) if type(part) is dict and not gc.is_tracked(part)]
-    containers: list[tuple[Any, list[Any]]] = [(dict, untracked), *((base, things) for _, base, things in groups)]
-    return {
-        id(thing): length
-        for base, things in containers
-        if any(base is each for each in _CONTAINERS)
-        for thing in things
-        if (length := base.__len__(thing)) >= _LEAST_LENGTH and id(thing) not in reached and id(thing) not in skipped
-    }

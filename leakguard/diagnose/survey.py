@@ -26,27 +26,29 @@ def heap_is_too_large() -> bool:
     return sys.getallocatedblocks() > _MOST_BLOCKS
 
 
-def oldest_first(generations: int = 3) -> list[Any]:
-    """The collector's objects, or those of its youngest generations."""
-    found: list[Any] = []
-    for generation in reversed(range(generations)):
-        found += gc.get_objects(generation)
+def oldest_first() -> list[Any]:
+    """The collector's objects. The youngest are listed first, or the list would be among them and keep all alive."""
+    young = gc.get_objects(0)
+    found = gc.get_objects(2)
+    found += gc.get_objects(1)
+    found += young
     return found
 
 
-def by_type() -> list[tuple[Kind, type, list[Any]]]:
-    """Every object that the collector tracks: for each class, its kind, its built-in base and its instances."""
+def by_type(objects: list[Any]) -> list[tuple[Kind, type, list[Any]]]:
+    """For each class: its kind, its built-in base and its instances."""
     groups: dict[int, list[Any]] = collections.defaultdict(list)
-    for thing in oldest_first():
+    for thing in objects:
         groups[id(type(thing))].append(thing)
     return [(*kind_of(type(things[0])), things) for things in groups.values()]
 
 
-def unreached(reached: Container[int]) -> tuple[list[Root], list[Root]]:
-    """The user's objects, then tensors, by type: an object is the better name for a tensor that it holds."""
+def unreached(reached: Container[int]) -> tuple[list[Root], ...]:
+    """Contexts, the user's objects and tensors, by type. Each is the better name for what it holds of the next."""
+    contexts: dict[str, list[Any]] = collections.defaultdict(list)
     objects: dict[str, list[Any]] = collections.defaultdict(list)
     tensors: dict[str, list[Any]] = {WITH_GRAD_GRAPH: [], WITH_GRAPH: [], PLAIN: []}
-    for kind, _, things in by_type():
+    for kind, _, things in by_type(oldest_first()):
         cls, new = type(things[0]), (thing for thing in things if id(thing) not in reached)
         if kind is Kind.TENSOR:
             for tensor in new:
@@ -55,10 +57,10 @@ def unreached(reached: Container[int]) -> tuple[list[Root], list[Root]]:
             for function in (f for f in things if f.__closure__ and is_user_file(f.__code__.co_filename)):
                 objects[function.__name__] += [function] * (id(function) not in reached)
         elif torch_private.is_python_function(cls):
-            objects[torch_private.function_class(cls).__name__ + CTX] += new
+            contexts[torch_private.function_class(cls).__name__ + CTX] += new
         elif kind is Kind.EXCEPTION or (kind not in (Kind.CLASS, Kind.OWN) and is_user_class(cls)):
             objects[class_attribute(cls, "__name__")] += new
-    return _as_roots(objects), _as_roots(tensors)
+    return _as_roots(contexts), _as_roots(objects), _as_roots(tensors)
 
 
 def _tensor_group(tensor: Any) -> str:

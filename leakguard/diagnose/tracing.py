@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from leakguard import alerts
 from leakguard.diagnose.cycles import AUTOCAST
-from leakguard.diagnose.lines import LineLog, Watch
+from leakguard.diagnose.edges import TRACEBACK
+from leakguard.diagnose.lines import Change, LineLog, Watch
 from leakguard.diagnose.roots import Roots, follow
 from leakguard.diagnose.situation import Lead
 from leakguard.diagnose.suspects import Shape, Suspect
@@ -40,14 +41,16 @@ class Trace:
 
     def _watch(self, suspect: Suspect, roots: Roots) -> None:
         path = suspect.path
-        root = None if suspect.unreached or not path.labels else roots.find(path)
+        # A traceback grows where the exception is caught, which is not where the mistake is.
+        root = None if suspect.unreached or path.labels[-1:] in ((), (TRACEBACK,)) else roots.find(path)
         if root is None:
             return
         levels = follow(root.objects, path.labels[:-1])
-        self._stores[suspect] = Watch(levels[-1], path.labels[-1:], suspect.shape is Shape.MORE)
+        change = Change.LONGER if suspect.shape is Shape.MORE else Change.WRITTEN
+        self._stores[suspect] = Watch(levels[-1], path.labels[-1:], change)
         if suspect.profile is not None and suspect.profile.stale_parameters:
             # The state grows in `step()`, but the mistake is where the parameters are swapped.
-            self._makers[suspect] = Watch(levels[-2], (".param_groups", "[]", "['params']", "[]"), lengthens=False)
+            self._makers[suspect] = Watch(levels[-2], (".param_groups", "[]", "['params']", "[]"), Change.REPLACED)
 
     @property
     def wants_census(self) -> bool:

@@ -9,15 +9,19 @@ from leakguard.detect.trend import Trend
 from leakguard.diagnose import held
 from leakguard.diagnose.balance import LEAST_RESIDENT, Balance
 from leakguard.diagnose.census import TENSORS
+from leakguard.diagnose.ledger import Ledger
+from leakguard.diagnose.schedule import FIRST_GAP
 from leakguard.diagnose.situation import Growth, Lead, Situation
 from leakguard.diagnose.suspects import Suspect
 from leakguard.diagnose.weigh import HOST
 from leakguard.finding import Finding, Site, fingerprint
-from leakguard.sample import KIB, MIB, SIGNALS, Sample
+from leakguard.sample import BYTES_PER_BLOCK, KIB, MIB, SIGNALS, Sample
 from leakguard.wording import size
 
 _LEAST_NATIVE = 4 * KIB
 _LEAST_FRAGMENTED = 64 * MIB
+_IN_BYTES = {"host_heap": 512 * KIB, "host_anon": 32 * MIB, "python_blocks": 0, "device_allocated": 512 * KIB}
+"""By signal, the least rise that is not a library's workspace settling."""
 _NATIVE_FIX = "free the buffer in the native code; to find its C stack, run a few steps under memray --native"
 
 
@@ -32,6 +36,9 @@ class Clues:
     device: str = "device"
     driver_is_ours: bool = False
     searched_all: bool = True
+    searched_steps: tuple[int, int] = (0, 0)
+    """The first and the latest step at which libraries were searched."""
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 def leads(balance: Balance, clues: Clues) -> Iterator[Lead]:
@@ -50,7 +57,7 @@ def leads(balance: Balance, clues: Clues) -> Iterator[Lead]:
         yield replace(lead, finding=replace(lead.finding, handles_per_step=balance.files), due=lead.due or at_once)
     if balance.nodes:
         yield _nodes(balance, clues)
-    elif not balance.is_rough:
+    elif not (balance.is_rough or balance.files):  # an open file has its buffers
         yield from _bytes(balance, clues)
 
 
@@ -88,7 +95,7 @@ def _fragmentation(balance: Balance, clues: Clues) -> Iterator[Lead]:
     now = balance.now
     if balance.fragmented >= LEAST_RESIDENT and now.trends["host_anon"].rise >= _LEAST_FRAGMENTED:
         title = "the host's heap is fragmenting: memory in use hardly grows, but resident memory does"
-        fix = "write small results into one preallocated tensor, or keep Python numbers; or set MALLOC_MMAP_THRESHOLD_=65536"
+        fix = "write small results into one preallocated tensor, or keep numbers; or set MALLOC_MMAP_THRESHOLD_=65536"
         lead = _lead(now, "host_anon", clues, "fragmentation", title, fix, {HOST: balance.fragmented}, searched=False)
         if (pins := splinters(balance.suspects)) and pins.profile:
             site = pins.stored_at or next(iter(pins.profile.sites), None)
@@ -137,6 +144,8 @@ def _lead(
     family = SIGNALS[public].family
     finding = Finding(cause, public, title, fingerprint(cause, family), created_at=site, growth=growth, fix=fix)
     due = now.has_gone_on(Growth(signal, trend.since, now.clock.step, trend.evenness, growth))
+    if searched and signal in _IN_BYTES:
+        due = due and _went_on_unheld(now, signal, clues, growth)
     return Lead(
         replace(finding, notes=tuple(notes)),
         due,
@@ -147,10 +156,25 @@ def _lead(
     )
 
 
+def _went_on_unheld(now: Situation, signal: str, clues: Clues, growth: dict[str, float]) -> bool:
+    """Bytes have no holder only if they grew while searches went on, and beyond all that variables gained."""
+    trend, (first_search, last_search) = now.trends[signal], clues.searched_steps
+    if (
+        watched := clues.ledger.watched(max(trend.since, first_search - FIRST_GAP), signal == "device_allocated")
+    ) is None:
+        return False
+    since, held_rate = watched
+    rate = now.rate(signal, since) * (BYTES_PER_BLOCK if signal == "python_blocks" else 1)
+    if rate - max(0.0, held_rate) < 0.4 * sum(growth.values()) or trend.rise < _IN_BYTES[signal]:
+        return False
+    until = now.clock.step if now.closing else last_search
+    return until > since and now.has_gone_on(Growth(signal, since, until, trend.evenness, growth))
+
+
 def _parts(parts: Sample, place: str) -> str:
     added = [
         f"{part} {size(parts[f'{place}_{part}'])}"
         for part in ("forward", "backward", "rest")
-        if f"{place}_{part}" in parts
+        if parts.get(f"{place}_{part}")
     ]
     return f"one step added: {', '.join(added)}" if added else ""

@@ -19,9 +19,10 @@ from leakguard.diagnose.roots import Path, Root, follow
 from leakguard.diagnose.situation import Growth, Lead, Situation
 from leakguard.diagnose.source import Region, Statement
 from leakguard.finding import Finding, Site, fingerprint
-from leakguard.sample import MIB
+from leakguard.sample import KIB, MIB
 
 _LEAST_COPIED = 32 * MIB
+_LEAST_CACHED, _LEAST_CACHED_SLOWLY = 20 * MIB, 128 * MIB  # a new worker's own heap takes a while to settle
 _LEAST_OBJECTS = 20_000
 _MOST_PARTS = 64
 _GROWABLE = (Kind.SEQUENCE, Kind.MAPPING, Kind.NATIVE, Kind.ARRAY, Kind.TENSOR)
@@ -157,6 +158,7 @@ def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
     else:
         title = "DataLoader workers keep what they load, each in its own memory"
         fix = "bound the cache, or keep it on disk or in one shared tensor; each worker has its own copy of the dataset"
+        due &= trend.rise >= (_LEAST_CACHED if trend.rate >= 64 * KIB else _LEAST_CACHED_SLOWLY)
         if candidate is None:
             title = "DataLoader workers keep growing, and nothing in the dataset's own code says why"
             fix = "run with num_workers=0, where the guard can see the holder"

@@ -22,6 +22,7 @@ from leakguard.sample import BYTES_PER_BLOCK, KIB, SIGNALS, Room, Sample
 _SHARE = 0.0002  # of the step time, for each probe
 _LEAST_STEP_SECONDS = 0.008  # faster steps are paced as if they took this long, or they would hardly be sampled
 _FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has set a threshold on it
+_ON_SUSPICION = 15  # the same for the heap, while something grows
 CHEAP_SECONDS = 300e-6
 _LONGEST_GAP = 2000
 
@@ -52,13 +53,15 @@ class _Paced:
     share: float = _SHARE
     cost: float = 0.0
     due: int = 0
-    _last_cost: float = 1.0
+    drawable: int = 0
+    """The batch from which drawing it is worth a read before it is due."""
+    last_cost: float = 1.0
 
     def timed_read(self) -> Sample:
         started = time.perf_counter()
         sample = self.probe.read()
         spent = time.perf_counter() - started
-        self.cost, self._last_cost = min(spent, self._last_cost), spent  # one slow read is a hiccup
+        self.cost, self.last_cost = min(spent, self.last_cost), spent  # one slow read is a hiccup
         return sample
 
 
@@ -70,7 +73,7 @@ class Sampler:
         """The batch at which the next probe is to be read."""
         self._clock = clock
         self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
-        self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
+        self._heap = _Paced("the heap probe", self.heap, ("host_heap",), last_cost=0.0)
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
         self._probes = [
             _Paced("the RSS probe", self.rss, ("host_rss",)),
@@ -86,6 +89,7 @@ class Sampler:
         for paced in self._probes:
             if any(signal in with_thresholds for signal in paced.signals):
                 paced.share *= _FOR_THRESHOLDS
+        self._heap_share = self._heap.share
         if self.heap.blinded:
             alerts.caution(f"LeakGuard: {self.heap.blinded}, so host_heap shows anonymous RSS, which is noisier.")
 
@@ -93,7 +97,7 @@ class Sampler:
         """The probes that are due and, `to_draw` them, all that are cheap."""
         sample: Sample = {}
         for paced in self._probes[:]:
-            if paced.due <= batch or (to_draw and paced.signals and paced.cost < CHEAP_SECONDS):
+            if paced.due <= batch or (to_draw and paced.signals and paced.drawable <= batch):
                 try:
                     found = paced.timed_read()
                 except Exception as error:
@@ -103,8 +107,16 @@ class Sampler:
                     continue
                 sample.update(found)
                 paced.due = self._next_read(paced, batch, found)
+                paced.drawable = 0 if paced.cost < CHEAP_SECONDS else batch + int(self._affordable_gap(paced) / 3)
         self.due = min((paced.due for paced in self._probes), default=batch + _LONGEST_GAP)
         return sample
+
+    def suspect(self, growing: bool) -> None:
+        """While anything grows, the heap is read more often: it tells a leak from fragmentation."""
+        share = max(self._heap_share, _ON_SUSPICION * _SHARE * growing)
+        if share > self._heap.share:
+            self.due = self._heap.due = 0
+        self._heap.share = share
 
     def level(self) -> tuple[float, float]:
         """Host and device bytes in use, by the cheapest reads."""
@@ -137,13 +149,16 @@ class Sampler:
         except Exception as error:
             alerts.log.debug("closing %s failed", paced.name, exc_info=error)
 
+    def _affordable_gap(self, paced: _Paced) -> float:
+        return paced.cost / (paced.share * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+
     def _next_read(self, paced: _Paced, batch: int, found: Sample) -> int:
-        gap = paced.cost / (paced.share * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+        gap = self._affordable_gap(paced)
         if paced is self._workers and "worker_memory" in found:
             gap = min(gap, self._worker_gap(batch, found["worker_memory"]))
-        elif paced.cost < CHEAP_SECONDS:
-            gap = min(gap, batch / (12 if paced.signals else 8))  # a short run needs samples too
-        if gap < 1 and paced.share > 3 * _SHARE:
+        elif paced.cost < CHEAP_SECONDS or paced is self._heap:  # a short run needs samples too
+            gap = min(gap, batch * max(1, paced.cost / CHEAP_SECONDS) / (12 if paced.signals else 8))
+        if gap < 1 and paced.share > _ON_SUSPICION * _SHARE:
             return batch + 1
         # Powers of two fall on the same batches, so that most batches read nothing.
         stride = 1 << max(2, int(min(gap if found else 16, _LONGEST_GAP) * 1.4).bit_length() - 1)

@@ -1,0 +1,68 @@
+import collections
+import gc
+import weakref
+
+import numpy as np
+import torch
+from isolation import isolated
+from torch import nn
+
+from leakguard import why_alive
+
+
+@isolated
+def test_a_list_of_parameters_keeps_their_gradients():
+    model = nn.Linear(4, 4)
+    model(torch.ones(4)).sum().backward()
+    before = list(model.parameters())
+    gradient = weakref.ref(model.bias.grad)
+    del model
+    gc.collect()
+    assert str(why_alive(gradient())).startswith("before[1].grad")
+    assert len(before) == 2
+
+
+@isolated
+def test_the_path_is_the_shortest_and_reads_as_it_would_be_typed():
+    model = nn.ModuleDict({"encoder": nn.Sequential(nn.Linear(2, 2))})
+    model.encoder[0].cache = {"last": collections.deque([None, torch.ones(3)])}
+    far = [[[[[[[[[[model.encoder[0].cache]]]]]]]]]]
+    assert why_alive(model.encoder[0].cache["last"][1]).path == "model.encoder[0].cache['last'][1]"
+    assert far
+
+
+@isolated
+def test_the_callers_own_name_is_given_beside_the_other_path():
+    tensor = torch.ones(3)
+    assert str(why_alive(tensor)) == "tensor"
+    history = [tensor]
+    explanation = why_alive(tensor)
+    assert (explanation.path, explanation.also) == ("history[0]", ("tensor",))
+    assert history
+
+
+@isolated
+def test_a_view_keeps_its_base():
+    row = np.ones((100, 100))[0]
+    assert why_alive(row.base).path == "row.base"
+
+
+@isolated
+def test_what_only_a_graph_keeps_has_no_path():
+    weight = torch.ones(3, requires_grad=True)
+    inputs = torch.ones(3)
+    loss = (weight * inputs).sum()
+    saved = weakref.ref(inputs)
+    del inputs
+    assert "autograd graph" in str(why_alive(saved()))
+    assert loss.requires_grad
+
+
+@isolated
+def test_asking_does_not_keep_anything_alive():
+    gc.disable()
+    kept, other = [torch.ones(3)], torch.ones(3)
+    references = weakref.ref(kept[0]), weakref.ref(other)
+    why_alive(kept[0])
+    del kept, other
+    assert [reference() for reference in references] == [None, None]
