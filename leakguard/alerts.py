@@ -36,11 +36,15 @@ def turned_off(part: str, error: BaseException) -> None:
 
 
 class Fuse:
-    """Runs one part of the guard until it first fails."""
+    """Runs one part of the guard until it first fails.
 
-    def __init__(self, part: str) -> None:
+    Fuses that share `told` give one warning between them for one system error, such as a full disk.
+    """
+
+    def __init__(self, part: str, told: set[int] | None = None) -> None:
         self.blown = False
         self._part = part
+        self._told = set() if told is None else told
 
     def __call__(self, work: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         if self.blown:
@@ -51,5 +55,10 @@ class Fuse:
             raise  # a finding, which the user's warning filter has made an error
         except Exception as error:
             self.blown = True
-            turned_off(self._part, error)
+            cause = error.__cause__ if isinstance(error.__cause__, OSError) else error  # Lightning's loggers wrap it
+            code = cause.errno if isinstance(cause, OSError) else None
+            if code not in self._told:
+                turned_off(self._part, cause)
+            if code is not None:
+                self._told.add(code)
             return None

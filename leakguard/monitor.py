@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from leakguard.alerts import Fuse
+from leakguard.alerts import Fuse, log
 from leakguard.config import Config
 from leakguard.detect.series import Series
 from leakguard.detect.thresholds import Crossing, Thresholds
@@ -22,6 +22,8 @@ from leakguard.sample import MIB, SIGNALS, Room, Sample
 MAIN = "main"
 _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "host_used", "worker_anon"}
 _SURGE = 64 * MIB
+_PARTS_SHARE = 0.0003  # of the step time
+_LEAST_STEP_SECONDS = 0.008
 
 
 class Monitor:
@@ -36,23 +38,28 @@ class Monitor:
         self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._own: Sample = {}
         self._side_batches: dict[str, int] = defaultdict(int)
-        self._batches = 0
+        self._batches = self._next_parts = 0
         self._level_at_look = float("inf")
         self._backward = Fuse("the node count")
 
+    def measure_parts(self, in_any_case: bool = False) -> None:
+        """Measure the parts of the next step, if that is affordable by now."""
+        if in_any_case or self._clock.step >= self._next_parts:
+            self.parts = StepParts(self._in_use)
+
     def before_backward(self) -> None:
         if self.parts is not None:
-            self._backward(self.parts.end, "forward")
+            self.parts.end("forward")
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
         self._clock.backward_passes += 1
         self._clock.retaining_passes += not released
         if self.parts is not None:
-            self._backward(self.parts.end, "backward")
+            self.parts.end("backward")
         self._backward(self.sampler.nodes.after_backward, roots, released)
 
     def sample(self, phase: str, to_draw: bool) -> tuple[Sample, Sequence[Crossing]]:
-        """At the end of every batch. Most batches read nothing."""
+        """At the end of every batch. Most batches read nothing. A side phase gets only what it asks `to_draw`."""
         self._batches += 1
         if phase != MAIN:
             self._side_batches[phase] += 1
@@ -61,32 +68,29 @@ class Monitor:
         first = phase == MAIN and step == max(1, self._warmup)  # growth counts from here
         if self._batches < self.sampler.due and not (to_draw or first or self.parts):
             return {}, ()
-        parts, self.parts = (self.parts.finish() if self.parts else {}), None
+        parts = self._finish_parts()
         sample = self.sampler.read(self._batches, to_draw or first)
         if self._backward.blown:
             sample.pop("autograd_nodes", None)
+            self.latest.pop("autograd_nodes", None)
         if phase == MAIN:
-            if sample.get("worker_identity", self.latest.get("worker_identity")) != self.latest.get("worker_identity"):
-                for name in ("worker_memory", "worker_anon"):  # new workers start afresh
-                    self._histories[MAIN].pop(name, None)
-            self.latest.update(sample)
-            self.latest.update(parts)
+            self._remember(sample | parts)
+        shown = sample if phase == MAIN else self._side_point(sample) if to_draw else {}
         if not warm:
-            return sample, ()
+            return shown, ()
         history = self._histories[phase]
         for name, value in sample.items():
             if name in _KEPT:
                 history[name].add(step, value - self._own.get(name, 0))
         self.surged = self._level() > self._level_at_look + _SURGE
-        return sample, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
+        return shown, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
 
     def situation(self, closing: bool = False, in_any_case: bool = False) -> Situation:
         """The limits are read only if something grows, or `in_any_case`."""
         history = dict(self._histories[MAIN])
         trends = find_trends(history)
         self._level_at_look, self.surged = self._level(), False
-        room = self.sampler.room(self.latest.get("open_files")) if trends or in_any_case else Room()
-        return Situation(self._clock, trends, history, room, closing)
+        return Situation(self._clock, trends, history, self._room() if trends or in_any_case else Room(), closing)
 
     @contextlib.contextmanager
     def own_memory(self) -> Iterator[None]:
@@ -96,10 +100,46 @@ class Monitor:
             yield
         finally:
             for name, value in self._footprint().items():
-                self._own[name] = self._own.get(name, 0) + value - before[name]
+                self._own[name] = self._own.get(name, 0) + value - before.get(name, value)
+
+    def _finish_parts(self) -> Sample:
+        parts, self.parts = self.parts, None
+        if parts is None:
+            return {}
+        added, step = parts.finish(), self._clock.step
+        affordable = parts.seconds / (_PARTS_SHARE * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+        self._next_parts = step + int(min(affordable, step * parts.seconds / 0.002))  # sooner in a short run
+        return added
+
+    def _remember(self, sample: Sample) -> None:
+        latest = self.latest
+        if sample.get("worker_identity", latest.get("worker_identity")) != latest.get("worker_identity"):
+            for name in ("worker_memory", "worker_anon"):  # new workers start afresh
+                self._histories[MAIN].pop(name, None)
+        latest.update(sample)
+
+    def _side_point(self, sample: Sample) -> Sample:
+        """Validation has one point a curve, which is worth a read of the heap whatever that costs."""
+        if "host_heap" in sample or "host_heap" not in self.latest:
+            return sample
+        return sample | self.sampler.heap.read()
+
+    def _room(self) -> Room:
+        try:
+            return self.sampler.room(self.latest.get("open_files"))
+        except Exception as error:  # the probe's own read tells the user, and a finding can do without a forecast
+            log.debug("reading the limits failed", exc_info=error)
+            return Room()
+
+    def _in_use(self) -> tuple[float, float]:
+        return self.sampler.heap.in_use(), self.sampler.device.allocated() or 0
 
     def _footprint(self) -> Sample:
-        return {**self.sampler.rss.read(), **self.sampler.heap.read(), "python_blocks": sys.getallocatedblocks()}
+        footprint: Sample = {"python_blocks": sys.getallocatedblocks()}
+        for probe in (self.sampler.rss, self.sampler.heap):
+            with contextlib.suppress(Exception):  # the probe's own read tells the user
+                footprint |= probe.read()
+        return footprint
 
     def _level(self) -> float:
         return self.latest.get("host_anon", 0) + self.latest.get("device_allocated", 0)

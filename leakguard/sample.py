@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ DRAWN = {
 """The gauges that reach TensorBoard and the run record. A sample may hold more, for the guard's own use."""
 
 
+@functools.cache
 def tag(name: str, prefix: str = "leakguard") -> str:
     return f"{prefix}/{name}_mib" if DRAWN[name].in_bytes else f"{prefix}/{name}"
 

@@ -196,7 +196,7 @@ class DeviceProbe:
     """Allocator statistics summed over the devices in use, and nothing until there is one."""
 
     def __init__(self) -> None:
-        self._allocators = (_CachingAllocator("cuda"), _CachingAllocator("xpu"), _Mps())
+        self._allocators: list[_CachingAllocator | _Mps] = [_CachingAllocator("cuda"), _CachingAllocator("xpu"), _Mps()]
 
     def _active(self) -> _CachingAllocator | _Mps | None:
         for allocator in self._allocators:
@@ -208,8 +208,11 @@ class DeviceProbe:
         return allocator.read() if (allocator := self._active()) else {}
 
     def allocated(self) -> float | None:
-        """`device_allocated` alone."""
-        return allocator.allocated() if (allocator := self._active()) else None
+        """`device_allocated` alone. It never raises: `read` will, and tells the user."""
+        try:
+            return allocator.allocated() if (allocator := self._active()) else None
+        except RuntimeError:
+            return None
 
     def devices(self) -> list[str]:
         """The devices in use, such as `["cuda:0"]`."""
@@ -226,7 +229,8 @@ class DeviceProbe:
         return dict.fromkeys(_SIGNALS, "no accelerator")
 
     def close(self) -> None:
-        pass
+        """A probe that has failed is closed, and then gives its other readers nothing instead of the same error."""
+        self._allocators = []
 
 
 def empty_cache() -> None:

@@ -41,8 +41,10 @@ class RssProbe:
         return {}
 
     def close(self) -> None:
-        if self._statm is not None:
-            self._statm.close()
+        """Later reads go through psutil, so a fast path that has failed is not tried again."""
+        statm, self._statm = self._statm, None
+        if statm is not None:
+            statm.close()
 
 
 class FilesProbe:

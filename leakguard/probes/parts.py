@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
+from leakguard.alerts import log
 from leakguard.sample import Sample
 
 
 class StepParts:
-    """Made at the end of the step before the one that it measures. The parts add up to that step's growth."""
+    """Made at the end of the step before the one that it measures. The parts add up to that step's growth.
+
+    `level` gives host and device bytes in use. If it fails the step has no parts: the probe's own read tells the user.
+    """
 
     def __init__(self, level: Callable[[], tuple[float, float]]) -> None:
+        self.seconds = 0.0
+        """What the reads have cost."""
         self._level = level
-        self._host, self._device = level()
         self._added: Sample = {}
+        self._last = self._read()
 
     def end(self, part: str) -> None:
         """Book the change since the last call to `forward`, `backward` or `rest`."""
-        host, device = self._level()
-        added = self._added
-        added["host_" + part] = added.get("host_" + part, 0) + host - self._host
+        before, self._last = self._last, self._last and self._read()
+        if before is None or self._last is None:
+            self._added = {}
+            return
+        added, (host, device) = self._added, self._last
+        added["host_" + part] = added.get("host_" + part, 0) + host - before[0]
         if device:
-            added["device_" + part] = added.get("device_" + part, 0) + device - self._device
-        self._host, self._device = host, device
+            added["device_" + part] = added.get("device_" + part, 0) + device - before[1]
 
     def finish(self) -> Sample:
         self.end("rest" if "host_backward" in self._added else "forward")
         return self._added
+
+    def _read(self) -> tuple[float, float] | None:
+        started = time.perf_counter()
+        try:
+            return self._level()
+        except Exception as error:
+            log.debug("measuring a part of the step failed", exc_info=error)
+            return None
+        finally:
+            self.seconds += time.perf_counter() - started

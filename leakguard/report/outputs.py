@@ -40,7 +40,8 @@ class Outputs:
         """The time at which the record wants a sample, however few steps have passed."""
         self._boards: list[tuple[Board, Fuse]] = []
         self._record: record.RecordWriter | None = None
-        self._disk = Fuse("writing to the log folder")
+        self._told: set[int] = set()
+        self._disk = Fuse("writing to the log folder", self._told)
         self._record_step = 0
         self._axis = 0
 
@@ -50,7 +51,7 @@ class Outputs:
 
     def open(self, to: Destination, rank: int, config: Config, phase: str) -> None:
         self.is_open = True
-        self._boards = [(board, Fuse("logging")) for board in to.boards]
+        self._boards = [(board, Fuse("drawing to a logger", self._told)) for board in to.boards]
         if to.folder is not None:
             self._disk(self._open_folder, to, to.folder, rank, config, phase)
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
 import socket
+import sys
 import textwrap
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard import SummaryWriter, summary
+from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
 from leakguard.sample import tag
 
@@ -54,29 +56,67 @@ def _scalar_summary(values: Mapping[str, float]) -> Any:
     return bundle
 
 
+def _event(bundle: Any, step: int) -> bytes:
+    return Event(wall_time=time.time(), step=step, summary=bundle).SerializeToString()  # type: ignore[no-any-return]
+
+
+def _is_plain(writer: Any) -> bool:
+    """Whether it is torch's own, on a local disk, with no subclass or experiment tracker listening to its calls."""
+    calls = (writer.add_scalar, getattr(writer, "add_text", None), FileWriter.add_event)
+    is_torch = all(getattr(call, "__globals__", None) is vars(sys.modules[SummaryWriter.__module__]) for call in calls)
+    return is_torch and not is_remote(str(writer.log_dir))
+
+
 class WriterBoard:
-    """Draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own."""
+    """Draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own.
+
+    A failed write kills the writer's thread, after which the user's next call raises, even a mere `flush`.
+    So events go past that thread, straight into its file, where that is possible.
+    """
 
     def __init__(self, writer: Any, owned: bool = False) -> None:
         self._writer, self._owned = writer, owned
-        self._can_bundle = getattr(writer.add_scalar, "__func__", None) is SummaryWriter.add_scalar
+        self._is_plain = _is_plain(writer)
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
-        if self._can_bundle and self._writer.file_writer is not None:
-            self._writer.file_writer.add_summary(_scalar_summary(values), step)
-        else:
-            for name, value in values.items():
-                self._writer.add_scalar(name, value, step)
+        if not self._write(_scalar_summary(values), step):
+            with self._sparing_the_user():
+                for name, value in values.items():
+                    self._writer.add_scalar(name, value, step)
 
     def text(self, message: str, step: int) -> None:
-        self._writer.add_text(FINDINGS_TAG, literal(message), step)
-        self._writer.flush()
+        if not self._write(summary.text(FINDINGS_TAG, literal(message)), step):
+            with self._sparing_the_user():
+                self._writer.add_text(FINDINGS_TAG, literal(message), step)
+                self._writer.flush()
 
     def close(self) -> None:
-        if self._owned:
-            self._writer.close()
-        else:
-            self._writer.flush()
+        with self._sparing_the_user():
+            if self._owned:
+                self._writer.close()
+            else:
+                self._writer.flush()
+
+    def _write(self, bundle: Any, step: int) -> bool:
+        if not self._is_plain:
+            return False
+        try:
+            records = self._writer.file_writer.event_writer._async_writer._writer
+        except AttributeError:  # closed, and the next `add_scalar` opens it again
+            return False
+        records.write(_event(bundle, step))
+        records.flush()
+        return True
+
+    @contextlib.contextmanager
+    def _sparing_the_user(self) -> Iterator[None]:
+        """Leave a writer whose thread has died as `close` would, so that it starts afresh when next used."""
+        try:
+            yield
+        except OSError:
+            if isinstance(self._writer, SummaryWriter):
+                self._writer.file_writer = self._writer.all_writers = None  # type: ignore[assignment]
+            raise
 
 
 class FileBoard:
@@ -90,7 +130,7 @@ class FileBoard:
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def write(self, bundle: Any, step: int) -> None:
-        self._records.write(Event(wall_time=time.time(), step=step, summary=bundle).SerializeToString())
+        self._records.write(_event(bundle, step))
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         self.write(_scalar_summary(values), step)
