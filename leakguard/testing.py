@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING
 
-from leakguard import torch_private
+from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
 from leakguard.diagnose.usercode import adopt_package
 from leakguard.errors import ConfigError, LeakError
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 _STEPS = 120
 """After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
 _LEAST_STEPS = 80
+_LEAST_TOUCHES = 100
+_BLIND = (
+    "LeakGuard: so many leaked graphs are still alive in this process that no more can be inspected safely. "
+    "assert_no_leak may miss a small graph leak; run this test in a process of its own."
+)
 _ONLY_COLLECTED = "the garbage collector frees these in the end, but it cannot see how much memory they hold meanwhile"
 
 
@@ -58,6 +63,8 @@ def assert_no_leak(
 def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -> list[Finding]:
     if graph.touches_left() < graph.POOL * 0.7:
         gc.collect()  # graphs that earlier tests left as garbage count against what may be inspected
+        if graph.touches_left() < _LEAST_TOUCHES:
+            alerts.caution(_BLIND)
     step_fn()  # what it imports or builds on first use is set aside with the rest
     if _leaves_a_ctx_to_the_collector(step_fn):
         with _collector_off():

@@ -64,7 +64,7 @@ def trainer(folder, *callbacks, kind=Trainer, metrics=None, **arguments):
 def assert_nothing_is_left(run):
     assert torch.autograd._engine_run_backward is ENGINE
     assert sys.gettrace() is None
-    owners = (run, run.callback_handler, run.optimizer)
+    owners = filter(None, (run, run.callback_handler, run.optimizer))
     assert not [
         name
         for owner in owners

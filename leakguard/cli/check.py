@@ -8,8 +8,10 @@ from collections.abc import Iterator
 
 from leakguard.cli.console import show
 from leakguard.config import Config, Share, load_config
-from leakguard.sample import SIGNALS
+from leakguard.sample import GIB, KIB, MIB, SIGNALS
 from leakguard.wording import plain, size
+
+_UNITS = {"GiB": GIB, "GB": 10**9, "MiB": MIB, "MB": 10**6, "KiB": KIB}
 
 
 def prepare(options: Namespace) -> Config:
@@ -38,13 +40,17 @@ def _settings(config: Config) -> Iterator[str]:
 def _yaml(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_yaml, value))}]"
-    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value, ensure_ascii=False)
+    is_word = isinstance(value, str) and value.isidentifier() and value.lower() not in ("null", "true", "false")
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)
 
 
 def _bound(signal: str, bound: float | Share) -> str:
     if isinstance(bound, Share):
         return str(bound)
-    return size(bound) if SIGNALS[signal].in_bytes else f"{bound:.12g}"
+    if not SIGNALS[signal].in_bytes:
+        return f"{bound:.15g}"
+    # Exact, so that what is shown can be pasted into a config.
+    return next((f"{bound / n:.0f} {unit}" for unit, n in _UNITS.items() if bound % n == 0), f"{bound:.15g} B")
 
 
 def _signals(config: Config) -> Iterator[str]:

@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
 from leakguard.diagnose.usercode import adopt_package
+from leakguard.errors import LeakError
 from leakguard.finding import Finding
 from leakguard.guard import Guard, Setting
 from leakguard.integrations import handoff
@@ -27,6 +28,7 @@ from leakguard.report.outputs import Destination
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_GATHERED = "predictions_gathered_by_trainer"
 _MOST_LOG_GAP = 50  # the Trainer's default of 500 steps would draw next to nothing
 
 
@@ -46,6 +48,7 @@ class LeakGuardCallback(TrainerCallback):
         self._book: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._undo: contextlib.ExitStack | None = None
+        self._pending: LeakError | None = None
         self._phase: str | None = None
         self._every = self._first_step = self._evaluated = 0
         self._at_optimizer_step = self._evaluating = self._stopping = False
@@ -62,7 +65,7 @@ class LeakGuardCallback(TrainerCallback):
         self._abort(InterruptedError())  # a loop whose error went unseen
         self._first_step = state.global_step * args.gradient_accumulation_steps
         self._begin(args, adapter.calling_trainer(), "train")
-        self._phase, self._stopping = "train", False
+        self._phase = "train"
         self._every = self.config.log_every or min(int(state.logging_steps or _MOST_LOG_GAP), _MOST_LOG_GAP) or 1
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -110,7 +113,7 @@ class LeakGuardCallback(TrainerCallback):
             self._phase, self._every = "evaluation", self.config.log_every or _MOST_LOG_GAP
             if self._guard is not None:
                 self._guard.clock.epoch_length = _length(kwargs.get("eval_dataloader"))
-        if (guard := self._guard) is None:
+        if (guard := self._guard) is None or guard.closed:
             return
         if self._phase == "train":
             if not self._evaluating:
@@ -121,10 +124,14 @@ class LeakGuardCallback(TrainerCallback):
             self._evaluated += 1
             done = guard.clock.step + 1
             guard.step(None if done % self._every else self._evaluated, (done + 1) % self._every == 0)
+            if done == guard.clock.epoch_length:  # later, what the Trainer has gathered would be growth with no holder
+                self._pending = guard.finish(self._evaluated)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, *_: Any, **kwargs: Any) -> None:
         self._evaluating = False
         if self._phase != "train":
+            if self._guard is not None:
+                self._guard.withdraw("finished")  # if its length was unknown
             self._finish(self._evaluated)
         elif self._guard is not None:
             self._guard.side_phase_ends("validation", state.global_step)
@@ -137,18 +144,21 @@ class LeakGuardCallback(TrainerCallback):
         if trainer is not None:
             adopt_package(type(trainer).__module__)
             adopt_package(type(trainer.model).__module__)
+        config, gatherers = self.config, adapter.gatherers()
+        if gatherers and not config.thresholds:
+            config = config.model_copy(update={"ignore": (*config.ignore, _GATHERED)})
         setting = Setting(
             destination=lambda: self._destination(args, trainer),
-            named=lambda: adapter.named(trainer),
+            named=lambda: adapter.named(trainer) | {_GATHERED: [each() for each in gatherers]},
             phase=phase,
             first_step=self._first_step,
             # Ranks may evaluate different numbers of batches, so they end only when all are done.
             can_end=lambda: self._at_optimizer_step,
         )
-        self._at_optimizer_step = False
+        self._at_optimizer_step = self._evaluating = self._stopping = False
         handoff.guard_begins(self._book)
         self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
-        self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+        self._guard = alerts.Fuse("the guard")(Guard, config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
 
@@ -157,7 +167,7 @@ class LeakGuardCallback(TrainerCallback):
 
     def _finish(self, axis: int) -> None:
         try:
-            error = self._guard.finish(axis) if self._guard is not None else None
+            error = (self._guard and self._guard.finish(axis)) or self._pending
         finally:
             self._release()
         if error is not None:
@@ -171,7 +181,8 @@ class LeakGuardCallback(TrainerCallback):
             self._release()
 
     def _release(self) -> None:
-        undo, self._undo, self._guard, self._phase = self._undo, None, None, None
+        undo = self._undo
+        self._undo = self._guard = self._phase = self._pending = None
         if undo is not None:
             undo.close()
             handoff.guard_ends(self._book)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
+from transformers.trainer_pt_utils import EvalLoopContainer
 
 from leakguard.diagnose.frames import stack, variables
 from leakguard.integrations.patching import replaced
@@ -23,6 +25,12 @@ def calling_trainer() -> Any:
         if frame.f_code.co_varnames[:1] == ("self",) and issubclass(type(it := variables(frame).get("self")), Trainer):
             return it
     return None
+
+
+def gatherers() -> list[weakref.ref[object]]:
+    """Where the running evaluation gathers its predictions, which it does by design and only until it ends."""
+    loops = (frame for frame in stack(sys._getframe(1)) if frame.f_code.co_name == "evaluation_loop")
+    return [weakref.ref(it) for loop in loops for it in variables(loop).values() if type(it) is EvalLoopContainer]
 
 
 def callbacks(trainer: Any) -> list[Any]:
