@@ -12,7 +12,17 @@ import pytest
 
 # Forking from a server that has the libraries loaded saves several seconds a test.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.utils.tensorboard", "lightning", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.utils.tensorboard",
+        "lightning",
+        "pytorch_lightning",
+        "pytest",
+        "leakguard.integrations.lightning",
+        "leakguard.integrations.loop",
+    ]
+)
 TIMEOUT = 300
 
 

@@ -31,6 +31,7 @@ FLOORS = {
     "worker_memory": Floor(8 * KIB, 4 * MIB),
     "autograd_nodes": Floor(0.05, 16),
     "open_files": Floor(0.01, 8),
+    "hooks_made": Floor(0.05, 64),
 }
 
 

@@ -25,7 +25,7 @@ def length(thing: Any) -> int | None:
     if layout.kind is Kind.TENSOR and not TensorBase.is_nested.__get__(thing):
         return next(iter(TensorBase.size(thing)), None)
     if layout.kind is Kind.ARRAY:
-        return next(iter(np.ndarray.shape.__get__(thing)), None)  # type: ignore[attr-defined]
+        return next(iter(np.ndarray.shape.__get__(thing)), None)
     return None
 
 

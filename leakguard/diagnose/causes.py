@@ -175,8 +175,8 @@ def _bound_it(suspect: Suspect, profile: Profile) -> str:
         return "give the cache a maxsize, and keep tensors and self out of its arguments"
     if "Gcf" in str(suspect.path):
         return "call plt.close(figure) when the figure is saved"
-    if str(suspect.path).endswith("..."):
-        return f"each object keeps all before it through {profile.name}: set that to None in those no longer needed"
+    if suspect.path.is_linked:
+        return f"each object keeps all before it through {profile.name}: cut that link, or make the object only once"
     name = _name(suspect, profile)
     return f"empty {name} once it is used (clear(), or reset() for a metric), bound it, or keep only a summary"
 

@@ -129,7 +129,7 @@ class Census:
                         continue
                     groups[edge.label] = self._child(branch, edge.label), []
                 child, waiting = groups[edge.label]
-                child.items += edge.count * weight
+                child.items += edge.entries * weight
                 child.capacity += edge.capacity * weight
                 waiting.append((edge.children, edge.weight * weight))
         for block, weight in storages.values():

@@ -162,8 +162,7 @@ class Docket:
             return
         settled = suspect is not None and suspect.traces and suspect.created_at is not None and suspect.spent
         view = suspect.graph if suspect and settled else self._view(branch.heads, census.reached_storages)
-        link = view and (view.link or self._foreign_link(view, old, then, number))
-        if view is None or link is None:
+        if view is None or (link := view.link or self._foreign_link(view, old, then, number)) is None:
             return
         if suspect is None:
             suspect = self.suspects[branch.path, True] = Suspect(

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import gc
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ _has_digit = re.compile(r"\d").search
 class Edge(NamedTuple):
     label: str
     children: Sequence[Any]
-    count: float = 1
+    entries: float = 1
     """The entries under this label, of which `children` may be a sample."""
     weight: float = 1
     """How many children each sampled one stands for."""
@@ -146,7 +147,7 @@ def _tensor(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
 
 
 def _array(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
-    if (base := np.ndarray.base.__get__(thing)) is not None:  # type: ignore[attr-defined]
+    if (base := np.ndarray.base.__get__(thing)) is not None:
         yield Edge(".base", (base,))
     array = np.ndarray.view(thing, type=np.ndarray)
     if array.dtype == object and array.size:
@@ -199,10 +200,15 @@ def _frame(thing: FrameType, layout: Layout, most: int) -> Iterator[Edge]:
     yield Edge(".<locals>", [value for value in gc.get_referents(thing) if id(value) not in shared])
 
 
+def traceback_of(error: BaseException) -> TracebackType | None:
+    entry: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    return entry
+
+
 def traceback_frames(error: BaseException, most: int) -> tuple[list[FrameType], int]:
     """The frames that an exception keeps, callers included, and the length of its traceback."""
     frames: dict[int, FrameType] = {}
-    entry, length = BaseException.__traceback__.__get__(error), 0  # type: ignore[attr-defined]
+    entry, length = traceback_of(error), 0
     while entry is not None and length < _MOST_SKIPPED:
         if length < most:
             for frame in itertools.takewhile(lambda each: id(each) not in frames, stack(entry.tb_frame)):
@@ -232,6 +238,8 @@ def _cache(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
 
 
 def _native(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    if layout.cls is contextvars.ContextVar:  # its value belongs to the thread's context
+        yield Edge(".get()", (thing.get(None),))
     named = attributes(thing, layout)
     known = {*map(id, named.values()), id(layout.namespace.__get__(thing)) if layout.namespace else 0}
     inner = [each for each in gc.get_referents(thing)[:most] if id(each) not in known and each is not type(thing)]

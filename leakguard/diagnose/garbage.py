@@ -15,6 +15,7 @@ from leakguard.sample import GIB, MIB
 from leakguard.wording import size
 
 _LEAST_OLD_TENSORS = 48 * MIB
+_LEAST_ON_CTX = MIB  # a cycle that is a mistake whatever its size
 _LEAST_SPAN = 1000
 
 
@@ -70,8 +71,9 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
     lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
     device = next((place for place in lead.finding.growth if place != HOST), HOST)
     room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
+    on_ctx = lead.finding.cause == "ctx-state" and collection.freed >= _LEAST_ON_CTX
     of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
-    if not of_tensors and collection.freed < min(GIB, 0.1 * room):
+    if not (on_ctx or of_tensors) and collection.freed < min(GIB, 0.1 * room):
         return []
     finding = lead.finding
     if finding.holder is None:
@@ -79,5 +81,5 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
         fix = "break the cycle, or call gc.collect() every few steps"
         identity = fingerprint("garbage")
         finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
-    note = f"a collection freed {size(collection.freed)}, which was waiting for a rare full one"
+    note = f"a collection freed {size(collection.freed)}, which had piled up since the collector last got to it"
     return [replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)]

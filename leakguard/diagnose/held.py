@@ -45,9 +45,12 @@ class _Member:
 
 def matters(suspect: Suspect) -> bool:
     """Whether it is worth a closer look. A list of floats is not."""
-    hooks = "_hooks" in "".join(suspect.path.labels[-2:]) or suspect.path.root.endswith("_hooks")
-    beyond_bytes = suspect.keeps_graphs or suspect.rise(HANDLES) > 0 or suspect.rise(OPAQUE) > 0 or hooks
+    beyond_bytes = suspect.keeps_graphs or suspect.rise(HANDLES) > 0 or suspect.rise(OPAQUE) > 0 or _in_hooks(suspect)
     return suspect.established and (beyond_bytes or suspect.bytes_per_step >= LEAST_BYTES_PER_STEP)
+
+
+def _in_hooks(suspect: Suspect) -> bool:
+    return "_hooks" in "".join(suspect.path.labels[-2:]) or suspect.path.root.endswith("_hooks")
 
 
 def holder_name(suspect: Suspect) -> str | None:
@@ -191,7 +194,8 @@ def _is_source(member: _Member) -> bool:
 def _signals(suspect: Suspect, growth: dict[str, float]) -> list[str]:
     """The signals in which its growth should show, most telling first."""
     found = ["autograd_nodes"] * suspect.keeps_graphs + ["open_files"] * (suspect.rise(HANDLES) > 0)
-    return [*found, *["device_allocated"] * any(place != HOST for place in growth), *_HOST_SIGNALS]
+    hooks = ["hooks_made"] * _in_hooks(suspect)
+    return [*found, *["device_allocated"] * any(place != HOST for place in growth), *_HOST_SIGNALS, *hooks]
 
 
 def _sites(member: _Member) -> tuple[Site | None, Site | None]:
@@ -213,7 +217,7 @@ def _is_due(member: _Member, signal: str, rates: dict[str, float], now: Situatio
         return not now.fits(rates, left) and suspect.evenness > 0.8 and suspect.latest.step - suspect.since >= 24
     if member.cause.by_nature:
         return True
-    if suspect.shape is Shape.BIGGER and profile.is_replaced:
+    if suspect.shape is Shape.BIGGER and (profile.is_replaced or suspect.unreached):
         return False  # the current batch, in a run whose batches get longer
     if suspect.usual_peak is not None and suspect.latest.value <= suspect.usual_peak and now.fits(rates, 50):
         return False

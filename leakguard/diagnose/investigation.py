@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from leakguard.diagnose import garbage, held, unheld, workers
 from leakguard.diagnose.balance import LEAST_BYTES_PER_STEP, Balance
+from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Named
 from leakguard.diagnose.schedule import Schedule
 from leakguard.diagnose.searcher import Searcher
@@ -21,6 +22,8 @@ from leakguard.probes.autograd import HeldGraph
 from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.sampler import Sampler
 
+OwnMemory = Callable[[], contextlib.AbstractContextManager[None]]
+
 _MOST_TRACES = 3
 _TO_ESTABLISH = 3  # censuses
 
@@ -28,9 +31,7 @@ _TO_ESTABLISH = 3  # censuses
 class Investigation:
     """`own_memory` wraps whatever allocates, so that the guard does not take itself for a leak."""
 
-    def __init__(
-        self, named: Named, clock: Clock, sampler: Sampler, own_memory: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def __init__(self, named: Named, clock: Clock, sampler: Sampler, own_memory: OwnMemory) -> None:
         self.searcher = Searcher(named, clock)
         self.clues = unheld.Clues()
         self.due = NEVER
@@ -59,7 +60,7 @@ class Investigation:
     def advance(self, now: Situation) -> list[Lead] | None:
         """Do the next piece of work, if any is due. Returns the leads, unless it is in the middle of something."""
         started = time.thread_time()
-        self._sampler.suspect(bool(now.trends))
+        self._sampler.suspect(bool(now.trends.keys() - {"hooks_made"}))
         leads = self._conclude(now) if now.closing else self._work(now)
         self._schedule.pay(time.thread_time() - started)
         return leads
@@ -84,6 +85,12 @@ class Investigation:
             self._trace.abandon()
             self._trace = None
 
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """A collection in here would be booked to the guard, and the user's garbage would seem to live on."""
+        with hands_off(), self._own_memory():
+            yield
+
     def _work(self, now: Situation) -> list[Lead] | None:
         step, schedule = self._clock.step, self._schedule
         deadline = step == schedule.hurry_until
@@ -107,7 +114,7 @@ class Investigation:
         elif step > schedule.last_census or not (doubted or self._scan):
             self.due = schedule.next_census if now.trends and schedule.next_census > step else NEVER
         if not now.trends and schedule.is_stale:
-            with self._own_memory():
+            with self._own_work():
                 self.searcher.rest()
         return leads
 
@@ -126,7 +133,7 @@ class Investigation:
         started, docket = time.thread_time(), self.searcher.docket
         settled = self._schedule.censuses >= 2 and self._since_adoption >= _TO_ESTABLISH
         wide = settled and self._balance(now, reached_only=True).is_open
-        with self._own_memory():
+        with self._own_work():
             new = self.searcher.census(wide, "worker_memory" in now.trends)
         self._wide_censuses += wide
         self._since_adoption += 1
@@ -146,7 +153,7 @@ class Investigation:
         ]
 
     def _search_libraries(self) -> None:
-        with self._own_memory():
+        with self._own_work():
             if self._scan:
                 if self.searcher.scan_libraries(self._scan, self._clock.step):
                     self._scan = None

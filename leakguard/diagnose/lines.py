@@ -68,10 +68,12 @@ class Watch:
         layout = self._layouts.of(parent)
         if layout.kind is Kind.MAPPING and self._labels == (edges.ITEMS,):
             return dict.__len__(parent)  # type: ignore[arg-type]
-        return sum(edge.count for edge in edges.edges(parent, layout, _MOST_COMPARED) if edge.label == self._labels[0])
+        return sum(
+            edge.entries for edge in edges.edges(parent, layout, _MOST_COMPARED) if edge.label == self._labels[0]
+        )
 
     def _contents(self, parent: object) -> int:
-        found = [parent]
+        found: list[Any] = [parent]
         for label in self._labels:
             found = edges.children(found, label, self._layouts, _MOST_COMPARED)
         tensors = [each for each in found[:8] if self._in_place and self._layouts.of(each).kind is Kind.TENSOR]

@@ -92,7 +92,8 @@ class Search:
         return fresh
 
     def _referents(self, things: list[Any]) -> list[Any]:
-        plain, found = [], []
+        plain: list[Any] = []
+        found: list[Any] = []
         for thing in things:
             how = self._treatment[id(type(thing))]
             if how == _SIZED and len(thing) > _MOST_ENTRIES:
@@ -136,7 +137,7 @@ def _treatment_of(cls: type) -> int:
 def _hidden_referents(thing: Any) -> list[Any]:
     """References that the collector is not told about."""
     if issubclass(type(thing), np.ndarray):
-        return [np.ndarray.base.__get__(thing)]  # type: ignore[attr-defined]
+        return [np.ndarray.base.__get__(thing)]
     return [torch_private.view_base(thing), edges.grad_of(thing)]
 
 

@@ -14,7 +14,7 @@ import torch
 
 from leakguard.diagnose import bounds, source
 from leakguard.diagnose.census import Census
-from leakguard.diagnose.edges import GRAD, ITEMS, TRACEBACK
+from leakguard.diagnose.edges import GRAD, ITEMS, TRACEBACK, traceback_of
 from leakguard.diagnose.frames import user_frames
 from leakguard.diagnose.layout import Kind, Layouts
 from leakguard.diagnose.roots import Path, Root, follow
@@ -64,14 +64,17 @@ def describe(path: Path, census: Census) -> Profile:
     if all(each.in_setup for each in stores):  # then it is filled from outside
         code += source.statements(running_files())
         stores = source.stores(name, code)
-    suggested = stores or source.calls_with(name, code) or source.stores(path.root, code)
+    repeated = [each for each in stores if not each.in_setup or source.grown_by(each.node)]
+    suggested = repeated or source.calls_with(name, code) + source.calls_given(name, code) + stores
+    suggested = suggested or source.stores(path.root, code)
     raised_at = _raised_at(levels[-2]) if path.labels[-1:] == (TRACEBACK,) else ()
+    assigned_anew = not all(each.in_setup for each in stores) and _NAME.findall(f".{path}")[-1] == name
     profile = Profile(
         name,
         scope,
         sites=raised_at or tuple(each.site for each in suggested[:8]),
         is_emptied=source.is_emptied(name, code),
-        is_replaced=bool(stores) and not source.builds_on_itself(name, code) and _NAME.findall(f".{path}")[-1] == name,
+        is_replaced=assigned_anew and not source.builds_on_itself(name, code),
     )
     if path.labels[-1:] == (GRAD,):
         return replace(profile, name="grad", owner="Tensor", sites=(), is_replaced=False)
@@ -87,7 +90,7 @@ def _of_threads(code: CodeType, path: Path) -> Profile:
 
 def _raised_at(errors: Sequence[BaseException]) -> tuple[Site, ...]:
     """The innermost of the user's lines in a traceback."""
-    entries = traceback.walk_tb(vars(BaseException)["__traceback__"].__get__(errors[-1])) if errors else ()
+    entries = traceback.walk_tb(traceback_of(errors[-1])) if errors else ()
     lines = [(frame.f_code.co_filename, line) for frame, line in itertools.islice(entries, _MOST_FRAMES)]
     return tuple(source.site(*line) for line in dict.fromkeys(reversed(lines)) if is_user_file(line[0]))[:1]
 

@@ -20,7 +20,7 @@ Named = Callable[[], Mapping[str, object]]
 UNREACHED = "<unreached>"
 """The scope of objects that no variable reaches."""
 
-_REPEATS = re.compile(r"((?:\.\w+|\[\])+?)\1{2,}")
+_REPEATS = re.compile(r"((?:\.\w+|\.<[\w ]+>|\[\])+?)\1{2,}")
 
 
 class Path(NamedTuple):
@@ -33,6 +33,15 @@ class Path(NamedTuple):
 
     def upto(self, length: int) -> Path:
         return Path(self.root, self.scope, self.labels[:length])
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it ends in a chain of objects, each of which refers to the next."""
+        return str(self).endswith("...") and self.labels[-1] != edges.ITEMS
+
+    def before_links(self) -> Path:
+        """The path to a chain's first object."""
+        return self.upto(self.labels.index(self.labels[-1])) if self.is_linked else self
 
     def ancestors(self) -> Iterator[Path]:
         return (self.upto(length) for length in range(len(self.labels)))

@@ -17,7 +17,19 @@ from typing import Any
 from leakguard.diagnose.usercode import class_attribute
 from leakguard.finding import Site
 
-_GROWS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "put_nowait", "push"}
+_GROWS = {
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+    "put",
+    "put_nowait",
+    "push",
+    "write",
+}
 _EVICTS = {"pop", "popleft", "popitem", "remove", "discard", "clear", "reset"}
 _EMPTY_CALLS = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict"}
 _SETUP = {"__init__", "__post_init__", "setup"}
@@ -143,7 +155,7 @@ def grown_by(node: ast.AST) -> ast.expr | None:
 
 def stores(name: str, found: Iterable[Statement]) -> list[Statement]:
     """The statements that store into `name`, likeliest first."""
-    ranked = []
+    ranked: list[tuple[bool, bool, int, Statement]] = []
     for statement in found:
         node = statement.node
         grown = grown_by(node)
@@ -156,6 +168,16 @@ def stores(name: str, found: Iterable[Statement]) -> list[Statement]:
 
 def calls(name: str, found: Iterable[Statement]) -> list[Statement]:
     return [each for each in found if isinstance(each.node, ast.Call) and name_of(each.node.func) == name]
+
+
+def calls_given(name: str, found: Iterable[Statement]) -> list[Statement]:
+    """The calls, outside set-up, that have `name` itself as an argument."""
+    return [
+        each
+        for each in found
+        if isinstance(call := each.node, ast.Call) and not each.in_setup and name_of(call.func) != "len"
+        if any(name_of(value) == name for value in (*call.args, *(keyword.value for keyword in call.keywords)))
+    ]
 
 
 def calls_with(keyword: str, found: Iterable[Statement]) -> list[Statement]:
@@ -209,12 +231,23 @@ def caps(name: str, found: Iterable[Statement]) -> Iterator[ast.expr]:
                 yield from _cap_in(test, node, name)
         elif isinstance(node, ast.Subscript) and name_of(node) == name and isinstance(node.slice, ast.Slice):
             # `del items[:-cap]`, or `items = items[-cap:]`, which the assignment below gives.
-            if isinstance(node.ctx, ast.Del) and isinstance(node.slice.upper, ast.UnaryOp):
-                yield node.slice.upper.operand
+            if isinstance(node.ctx, ast.Del):
+                yield from _from_end(node.slice.upper)
+        elif isinstance(node, ast.Subscript) and name_of(node) == name and isinstance(node.ctx, ast.Store):
+            if isinstance(node.slice, ast.BinOp) and isinstance(node.slice.op, ast.Mod):
+                yield node.slice.right
         elif isinstance(node, ast.Assign) and any(name_of(target) == name for target in targets(node)):
             cut = node.value.slice if isinstance(node.value, ast.Subscript) else None
-            if isinstance(cut, ast.Slice) and isinstance(cut.lower, ast.UnaryOp) and mentions(node.value, name):
-                yield cut.lower.operand
+            if isinstance(cut, ast.Slice):
+                yield from [cut.upper] if cut.upper and not cut.lower else _from_end(cut.lower)
+
+
+def _from_end(index: ast.expr | None) -> Iterator[ast.expr]:
+    """`n` for the index `-n`."""
+    if isinstance(index, ast.UnaryOp):
+        yield index.operand
+    elif isinstance(index, ast.BinOp) and isinstance(index.op, ast.Mult):
+        yield from (ast.BinOp(left, index.op, index.right) for left in _from_end(index.left))
 
 
 def _cap_in(test: ast.Compare, guard: ast.If | ast.While, name: str) -> Iterator[ast.expr]:

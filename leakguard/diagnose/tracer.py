@@ -19,6 +19,7 @@ Line = tuple[str, int]
 
 _MOST_SECONDS = 0.5  # spent in `after_line`
 _MOST_EVENTS = 2_000_000
+_monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12
 _active: Tracer | None = None
 
 
@@ -39,7 +40,7 @@ class Tracer:
     def start(self) -> bool:
         """False where a debugger, coverage or another guard has the hook."""
         global _active
-        if _active is not None or not (self._monitor() if sys.version_info >= (3, 12) else self._set_trace()):
+        if _active is not None or not (self._monitor() if _monitoring else self._set_trace()):
             return False
         _active, self._running = self, True
         return True
@@ -60,11 +61,11 @@ class Tracer:
     def _mute(self) -> None:
         """The part of stopping that is safe inside a trace function."""
         self._running = False
-        if sys.version_info >= (3, 12) and self._tool is not None:
-            sys.monitoring.set_events(self._tool, 0)
+        if self._tool is not None:
+            _monitoring.set_events(self._tool, 0)
             for event in _events():
-                sys.monitoring.register_callback(self._tool, event, None)
-            sys.monitoring.free_tool_id(self._tool)
+                _monitoring.register_callback(self._tool, event, None)
+            _monitoring.free_tool_id(self._tool)
             self._tool = None
         elif self._trace is not None and sys.gettrace() is self._trace:
             sys.settrace(None)
@@ -73,7 +74,7 @@ class Tracer:
         started = time.thread_time()
         try:
             if self._line in self.executed:
-                self._after_line(self._line)  # type: ignore[arg-type]
+                self._after_line(self._line)
         except Exception as error:  # raised from here, it would surface in the user's line
             self.error = error
         self._line = line
@@ -117,15 +118,13 @@ class Tracer:
         return True
 
     def _monitor(self) -> bool:
-        assert sys.version_info >= (3, 12)
-        monitoring = sys.monitoring
-        self._tool = next((tool for tool in (3, 4) if monitoring.get_tool(tool) is None), None)
+        self._tool = next((tool for tool in (3, 4) if _monitoring.get_tool(tool) is None), None)
         if self._tool is None:
             return False
 
         def on_line(code: CodeType, number: int) -> object:
             if not is_user_file(code.co_filename):
-                return monitoring.DISABLE
+                return _monitoring.DISABLE
             if self._running and threading.get_ident() == self._thread:
                 self._enter(code.co_filename, number)
             return None
@@ -136,18 +135,17 @@ class Tracer:
 
         def on_return(code: CodeType, offset: int, value: object) -> object:
             on_unwind(code, offset, value)
-            return None if is_user_file(code.co_filename) else monitoring.DISABLE
+            return None if is_user_file(code.co_filename) else _monitoring.DISABLE
 
-        monitoring.use_tool_id(self._tool, "leakguard")
+        _monitoring.use_tool_id(self._tool, "leakguard")
         for event, callback in zip(_events(), (on_line, on_return, on_return, on_unwind), strict=True):
-            monitoring.register_callback(self._tool, event, torch.compiler.disable(callback))
-        monitoring.set_events(self._tool, sum(_events()))
+            _monitoring.register_callback(self._tool, event, torch.compiler.disable(callback))
+        _monitoring.set_events(self._tool, sum(_events()))
         return True
 
 
 def _events() -> tuple[int, ...]:
-    assert sys.version_info >= (3, 12)
-    events = sys.monitoring.events
+    events = _monitoring.events
     return events.LINE, events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND
 
 

@@ -40,13 +40,13 @@ class Trace:
         sampler.nodes.witnesses = []
 
     def _watch(self, suspect: Suspect, roots: Roots) -> None:
-        path = suspect.path
+        path = suspect.path.before_links()
         # A traceback grows where the exception is caught, which is not where the mistake is.
         root = None if suspect.unreached or path.labels[-1:] in ((), (TRACEBACK,)) else roots.find(path)
         if root is None:
             return
         levels = follow(root.objects, path.labels[:-1])
-        change = Change.LONGER if suspect.shape is Shape.MORE else Change.WRITTEN
+        change = Change.LONGER if suspect.shape is Shape.MORE and path == suspect.path else Change.WRITTEN
         self._stores[suspect] = Watch(levels[-1], path.labels[-1:], change)
         if suspect.profile is not None and suspect.profile.stale_parameters:
             # The state grows in `step()`, but the mistake is where the parameters are swapped.
@@ -90,8 +90,8 @@ class Trace:
             if suspect.unreached and suspect.graph is None and survivor is not None:
                 suspect.created_at = self._log.maker_of(survivor.number)
         if (lead := self._unheld) is not None and lead.signal == "autograd_nodes":
-            clues.sites[lead.signal] = survivor and self._log.maker_of(survivor.number)
-            clues.node_name = survivor and survivor.name
+            clues.sites[lead.signal] = self._log.maker_of(survivor.number) if survivor else None
+            clues.node_name = survivor.name if survivor else None
         elif lead is not None:
             rate = lead.finding.handles_per_step or lead.finding.bytes_per_step or 0
             clues.sites[lead.signal] = self._log.allocator(rate, self._steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ def own_bytes(thing: Any, layout: Layout) -> int:
     try:
         if issubclass(layout.cls, mmap.mmap):
             return mmap.mmap.__len__(thing) if _is_anonymous(thing) else 0
+        if issubclass(layout.cls, io.StringIO):  # its own figure leaves the text out
+            return io.StringIO.tell(thing)
         return layout.size_of(thing) + _OBJECT_HEADER
     except Exception:
         return 0
@@ -72,5 +75,5 @@ def _is_anonymous(mapping: mmap.mmap) -> bool:
 
 def array_use(array: Any) -> tuple[int, int]:
     """The bytes that an array owns, and those that it shows."""
-    shown = np.ndarray.nbytes.__get__(array)  # type: ignore[attr-defined]
-    return (shown if np.ndarray.base.__get__(array) is None else 0), shown  # type: ignore[attr-defined]
+    shown = np.ndarray.nbytes.__get__(array)
+    return (shown if np.ndarray.base.__get__(array) is None else 0), shown

@@ -7,6 +7,7 @@ offsets. So the numbers tell a cache from copy-on-read, and the dataset's source
 from __future__ import annotations
 
 import ast
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,12 +109,8 @@ def _stores(path: Path, part: Any, code: list[Statement], samples: float | None)
             continue
         cap = bounds.cap_in_source(name, code, part, module)
         by_index = kind is Kind.MAPPING or (isinstance(statement.node, ast.Assign) and kind is not Kind.NATIVE)
-        maxlen = max((edge.capacity for edge in edges.edges(container, layouts.of(container), 1)), default=0)
-        bound = (
-            cap or getattr(container, "maxlen", None)
-            if layouts.of(container).cls.__name__ == "deque"
-            else cap or maxlen
-        )
+        slots = max((edge.capacity for edge in edges.edges(container, layouts.of(container), 1)), default=0)
+        bound = cap or (container.maxlen if type(container) is deque else slots)
         yield Candidate(
             name if is_global else f"{path}.{name}", statement.site, None, bound or (samples if by_index else None)
         )
@@ -170,15 +167,15 @@ def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
             )
         elif not loaders.persistent and (left := now.clock.steps_left_in_epoch()) is not None and now.closing:
             due = due and not (now.clock.epoch_began and now.fits(rates, left))
-    holder = candidate and candidate.holder
+    holder = candidate.holder if candidate else None
     finding = Finding(
         "worker-growth",
         "worker_memory",
         title,
         fingerprint("workers", holder),
         holder=holder,
-        stored_at=candidate and candidate.site,
-        created_at=candidate and candidate.created_at,
+        stored_at=candidate.site if candidate else None,
+        created_at=candidate.created_at if candidate else None,
         growth=rates,
         fix=fix,
     )

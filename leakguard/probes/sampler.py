@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from leakguard import alerts
@@ -14,6 +14,7 @@ from leakguard.probes.autograd import NodeCounter
 from leakguard.probes.clock import Clock
 from leakguard.probes.device import DeviceProbe
 from leakguard.probes.heap import HeapProbe
+from leakguard.probes.hooks import HooksProbe
 from leakguard.probes.host import BlocksProbe, FilesProbe, RssProbe
 from leakguard.probes.nvml import NvmlProbe
 from leakguard.probes.workers import WorkersProbe
@@ -56,6 +57,8 @@ class _Paced:
     drawable: int = 0
     """The batch from which drawing it is worth a read before it is due."""
     last_cost: float = 1.0
+    names: set[str] = field(default_factory=set)
+    """Those in its last reading."""
 
     def timed_read(self) -> Sample:
         started = time.perf_counter()
@@ -71,7 +74,9 @@ class Sampler:
         self.nvml = NvmlProbe(self.device)
         self.due = 0
         """The batch at which the next probe is to be read."""
-        self._clock = clock
+        self.gone: set[str] = set()
+        """Names that a probe has stopped giving. The reader clears it."""
+        self._clock, self._growing = clock, False
         self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
         self._heap = _Paced("the heap probe", self.heap, ("host_heap",), last_cost=0.0)
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
@@ -82,6 +87,7 @@ class Sampler:
             _Paced("the node count", self.nodes, ("autograd_nodes",)),
             _Paced("the open-file probe", FilesProbe(), ("open_files",)),
             _Paced("the Python object probe", BlocksProbe(), ()),
+            _Paced("the hook count", HooksProbe(), ()),
             _Paced("the limits probe", limits.LimitsProbe(), ()),
             _Paced("NVML", self.nvml, ("device_driver",)),
             self._workers,
@@ -102,12 +108,18 @@ class Sampler:
                     found = paced.timed_read()
                 except Exception as error:
                     self._probes.remove(paced)
+                    self.gone |= paced.names
                     self._close(paced)
                     alerts.turned_off(paced.name, error)
                     continue
                 sample.update(found)
+                if len(found) != len(paced.names):
+                    self.gone |= paced.names - found.keys()
+                    paced.names = set(found)
                 paced.due = self._next_read(paced, batch, found)
-                paced.drawable = 0 if paced.cost < CHEAP_SECONDS else batch + int(self._affordable_gap(paced) / 3)
+                # A stale point bends the slope of a short or growing curve.
+                cheap = CHEAP_SECONDS * (4 if paced is self._heap and (self._growing or batch < 64) else 1)
+                paced.drawable = 0 if paced.cost < cheap else batch + int(self._affordable_gap(paced) / 3)
         self.due = min((paced.due for paced in self._probes), default=batch + _LONGEST_GAP)
         return sample
 
@@ -116,11 +128,11 @@ class Sampler:
         share = max(self._heap_share, _ON_SUSPICION * _SHARE * growing)
         if share > self._heap.share:
             self.due = self._heap.due = 0
-        self._heap.share = share
+        self._heap.share, self._growing = share, growing
 
     def level(self) -> tuple[float, float]:
         """Host and device bytes in use, by the cheapest reads."""
-        cheap = self._heap.cost < CHEAP_SECONDS
+        cheap = self._heap.cost < CHEAP_SECONDS and self._heap in self._probes
         return self.heap.in_use() if cheap else self.rss.read()["host_anon"], self.device.allocated() or 0
 
     def in_use(self) -> InUse:

@@ -1,0 +1,15 @@
+"""Hooks registered so far. One that keeps nothing is too small to show in memory, yet slows every later step."""
+
+from __future__ import annotations
+
+from torch.utils.hooks import RemovableHandle
+
+from leakguard.sample import Sample
+
+
+class HooksProbe:
+    def read(self) -> Sample:
+        return {"hooks_made": RemovableHandle.next_id}
+
+    def close(self) -> None:
+        pass
