@@ -70,6 +70,8 @@ class Monitor:
             return {}, ()
         parts = self._finish_parts()
         sample = self.sampler.read(self._batches, to_draw or first)
+        while self.sampler.gone:  # or its last value would be drawn for ever
+            self.latest.pop(self.sampler.gone.pop(), None)
         if self._backward.blown:
             sample.pop("autograd_nodes", None)
             self.latest.pop("autograd_nodes", None)

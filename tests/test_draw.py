@@ -10,17 +10,18 @@ import pytest
 import pytorch_lightning
 import torch
 from drawn import Model, curves, keep_loss, loader, loop, run, texts, told, trainer
+from fake_hardware import FakeCuda, FakeNvml
 from isolation import isolated
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from tensorboard import context, plugin_util
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalarsPlugin
 from torch.utils.tensorboard import SummaryWriter
 
 import leakguard
-from leakguard.report.tensorboard import DASHBOARD, literal
-from leakguard.sample import DRAWN
+from leakguard.report.tensorboard import literal
 
 RSS = "leakguard/host_rss_mib"
 USERS_LAYOUT = {"Mine": {"losses": ["Multiline", ["loss"]]}}
@@ -38,17 +39,17 @@ def dashboard(folder):
     }
 
 
-def test_the_dashboard_asks_only_for_signals_that_are_drawn():
-    assert {name for names in DASHBOARD.values() for name in names} <= set(DRAWN)
-
-
-@pytest.mark.parametrize("style", ["loop", "lightning"])
+@pytest.mark.parametrize(("style", "with_gpu", "charts"), [("loop", False, 8), ("lightning", True, 17)])
 @isolated
-def test_the_dashboard_is_served_and_its_charts_find_their_curves(style, tmp_path):
-    run(style, Model(), 30, tmp_path)
-    tags, charts = curves(tmp_path), dashboard(tmp_path)["LeakGuard"]
-    shown = {tag for tag in tags for patterns in charts.values() if any(re.match(each, tag) for each in patterns)}
-    assert shown >= {RSS, "leakguard/host_heap_mib", "leakguard/autograd_nodes", "leakguard/host_forward_mib"}
+def test_each_chart_of_the_dashboard_finds_one_curve(style, with_gpu, charts, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        if with_gpu:
+            FakeNvml(patch, FakeCuda(patch, allocated=2**26))
+        run(style, Model(), 30, tmp_path)
+    tags, layout = curves(tmp_path), dashboard(tmp_path)["LeakGuard"]
+    matches = {title: sum(bool(re.match(pattern, tag)) for tag in tags) for title, (pattern,) in layout.items()}
+    assert matches.pop("DataLoader workers, if any (MiB)") == 0
+    assert list(matches.values()) == [1] * (charts - 1)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -172,3 +173,16 @@ def test_a_finding_is_plain_text_in_tensorboard(style, tmp_path):
     assert text.startswith("LeakGuard: ")
     assert "<b>**x**" in text
     assert "\x1b" not in text
+
+
+@isolated
+def test_findings_made_together_are_at_different_steps_since_tensorboard_keeps_one_a_step(tmp_path):
+    first, second = [], []
+
+    def keep_two_graphs(model, loss):
+        first.append(loss)
+        second.append(model.net(torch.ones(8)).exp())
+
+    run("loop", Model(keep_two_graphs), 200, tmp_path, action="log", log_every=1000)
+    events = EventAccumulator(str(tmp_path)).Reload().Tensors("leakguard/findings/text_summary")
+    assert len({event.step for event in events}) == len(events) == 2

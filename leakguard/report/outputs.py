@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from leakguard.alerts import Fuse
 from leakguard.config import Config
 from leakguard.finding import Finding
+from leakguard.probes.device import DeviceProbe
 from leakguard.report import record, tensorboard
 from leakguard.report.tensorboard import Board
 from leakguard.sample import Sample, scalars
@@ -43,7 +42,7 @@ class Outputs:
         self._told: set[int] = set()
         self._disk = Fuse("writing to the log folder", self._told)
         self._record_step = 0
-        self._axis = 0
+        self._axis, self._text_step = 0, -1
 
     @property
     def draws(self) -> bool:
@@ -62,7 +61,7 @@ class Outputs:
             ]
         own = os.path.join(folder, record.FOLDER)
         if rank == 0 and to.dashboard:
-            tensorboard.write_dashboard(own, with_device=_has_device())
+            tensorboard.write_dashboard(own, with_device=DeviceProbe().allocated() is not None)
         if not tensorboard.is_remote(folder):
             about = {"phase": phase, "settings": config.to_dict(), "versions": _versions(), "host": platform.node()}
             self._record = record.RecordWriter(own, rank, about)
@@ -86,8 +85,9 @@ class Outputs:
             self._disk(self._record.finding, finding)
 
     def show(self, message: str) -> None:
+        self._text_step = max(self._axis, self._text_step + 1)  # TensorBoard keeps one text a step
         for board, fuse in self._boards:
-            fuse(board.text, message, self._axis)
+            fuse(board.text, message, self._text_step)
 
     def close(self, end: str) -> None:
         closers: list[tuple[Fuse, Callable[[], None]]] = [(fuse, board.close) for board, fuse in self._boards]
@@ -100,16 +100,6 @@ class Outputs:
                     close()
             else:
                 fuse(close)
-
-
-def _has_device() -> bool:
-    return bool(
-        torch.cuda.is_initialized()
-        or torch.version.cuda
-        or torch.version.hip
-        or torch.backends.mps.is_built()
-        or torch.xpu.is_initialized()
-    )
 
 
 def _versions() -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import re
 import socket
 import sys
 import textwrap
@@ -22,14 +21,27 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 from leakguard.sample import tag
 
 FINDINGS_TAG = "leakguard/findings"
-DASHBOARD = {
-    "Host memory (MiB)": ("host_rss", "host_heap", "host_pinned", "worker_memory"),
-    "Live autograd nodes": ("autograd_nodes",),
-    "Added to the host by each part of a step (MiB)": ("host_forward", "host_backward", "host_rest"),
-    "Open files": ("open_files",),
-    "Device memory (MiB)": ("device_allocated", "device_reserved", "device_peak", "device_driver"),
-    "Added to the device by each part of a step (MiB)": ("device_forward", "device_backward", "device_rest"),
-    "Device fragmentation": ("device_fragmentation",),
+# One signal a chart: TensorBoard colours by run and has no legend, so two signals in one look alike.
+DEVICE_CHARTS = {
+    "device_allocated": "Device: allocated (MiB)",
+    "device_reserved": "Device: reserved (MiB)",
+    "device_driver": "Device: taken from the driver (MiB)",
+    "device_forward": "Device: added by one forward (MiB)",
+    "device_backward": "Device: added by one backward (MiB)",
+    "device_rest": "Device: added by the rest of a step (MiB)",
+    "device_peak": "Device: peak (MiB)",
+    "device_fragmentation": "Device: fragmentation",
+    "host_pinned": "Host: pinned (MiB)",
+}
+HOST_CHARTS = {
+    "autograd_nodes": "Live autograd nodes",
+    "host_heap": "Host: heap in use (MiB)",
+    "host_rss": "Host: resident (MiB)",
+    "host_forward": "Host: added by one forward (MiB)",
+    "host_backward": "Host: added by one backward (MiB)",
+    "host_rest": "Host: added by the rest of a step (MiB)",
+    "open_files": "Open files",
+    "worker_memory": "DataLoader workers, if any (MiB)",
 }
 
 
@@ -152,13 +164,8 @@ def open_board(folder: str) -> Board:
 
 def write_dashboard(folder: str, with_device: bool) -> None:
     """`folder` must be a run of its own: a second layout in a run replaces the user's, but those of two runs merge."""
-    layout = {
-        "LeakGuard": {
-            title: ["Multiline", [re.escape(tag(name)) + "$" for name in names]]
-            for title, names in DASHBOARD.items()
-            if with_device or not names[0].startswith("device")
-        }
-    }
+    charts = DEVICE_CHARTS | HOST_CHARTS if with_device else HOST_CHARTS
+    layout = {"LeakGuard": {title: ["Multiline", [tag(name) + "$"]] for name, title in charts.items()}}
     if is_remote(folder):
         with SummaryWriter(folder) as writer:
             writer.add_custom_scalars(layout)
