@@ -19,15 +19,12 @@ from leakguard.monitor import MAIN, Monitor
 from leakguard.probes import backward
 from leakguard.probes.clock import Clock
 from leakguard.probes.device import is_out_of_memory
-from leakguard.probes.parts import StepParts
 from leakguard.report.outputs import Destination, Outputs
 from leakguard.report.snapshot import Snapshots
 from leakguard.responder import Responder
 from leakguard.sample import Sample
 
 _LEAST_LOOK_GAP, _MOST_LOOK_GAP = 8, 128
-_PARTS_GAP = 16
-_ONSET_STEPS, _MOST_ONSET_STEPS = 32, 200
 
 
 @dataclass(frozen=True)
@@ -63,9 +60,9 @@ class Guard:
         self._whole, self._diagnosis = alerts.Fuse("the guard"), alerts.Fuse("diagnosis")
         self._snapshot_fuse = alerts.Fuse("the CUDA snapshot")
         self._leads: list[Lead] = []
-        self._onset = autopsy.Onset()
+        self._onset = autopsy.Onset(until=self._next_look)
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
-        self._next_parts = self._drawn_at = 0
+        self._drawn_at = 0
         self._side_sample: Sample = {}
         self._whole(self._connect)
 
@@ -86,7 +83,7 @@ class Guard:
 
     def batch_begins(self) -> None:
         if (parts := self._monitor.parts) is not None:
-            self._whole(parts.end, "rest")
+            parts.end("rest")
 
     def step(self, axis: int | None = None, draws_next: bool = False) -> None:
         """A batch has ended. `axis` is where to draw it, if it is to be drawn."""
@@ -144,11 +141,11 @@ class Guard:
         step = clock.step
         if step == 1 or step % self.config.sync_every == 0:
             self._keep_in_touch()
-        if step <= self.config.warmup_steps + _ONSET_STEPS and step <= _MOST_ONSET_STEPS:
-            self._onset.add(step, *monitor.sampler.level())
         draws = axis is not None and outputs.draws
         keeps = draws or clock.now >= outputs.record_due
         _, crossings = monitor.sample(MAIN, keeps)
+        if step == self._onset.due:
+            self._onset.add(monitor.sampler.level)
         if keeps:
             self._publish(axis)
         for crossing in crossings:
@@ -164,8 +161,8 @@ class Guard:
             if step >= self._responder.treatment_due:
                 self._responder.treat(step)
             self._settle()
-        if (draws_next and outputs.draws and step >= self._next_parts) or self._investigation.is_tracing:
-            monitor.parts, self._next_parts = StepParts(monitor.sampler.level), step + min(_PARTS_GAP, step // 4)
+        if (tracing := self._investigation.is_tracing) or (draws_next and outputs.draws):
+            monitor.measure_parts(in_any_case=tracing)
 
     def _side_step(self, phase: str) -> None:
         sample, crossings = self._monitor.sample(phase, self._outputs.draws and not self._side_sample)
@@ -250,8 +247,8 @@ class Guard:
     def _report_out_of_memory(self, error: BaseException) -> None:
         monitor, rank = self._monitor, self._responder.rank
         step = self._setting.first_step + self.clock.step
-        now, sample = monitor.situation(in_any_case=True), monitor.sampler.device.read()
-        holders = self._diagnosis(autopsy.largest_holders, error, self._investigation.searcher.roots)
+        now, sample = monitor.situation(in_any_case=True), monitor.sampler.device.read() | monitor.sampler.heap.read()
+        holders = autopsy.holders(error, self._investigation.searcher)
         leaks = self._announcer.findings or [lead.finding for lead in self._leads]
         finding = replace(
             autopsy.explain(error, now, self._onset, sample, leaks, holders), step=step, rank=rank, ranks=(rank,)

@@ -25,10 +25,16 @@ class Identities:
         self._nameless: dict[str, str] = {}  # by family
 
     def find(self, lead: Lead) -> str | None:
-        known = next((self._fingerprints[name] for name in _names(lead) if name in self._fingerprints), None)
+        names = [*_names(lead), *((holder, None) for holder in lead.holders)]
+        known = next((self._fingerprints[name] for name in names if name in self._fingerprints), None)
         if known is None and lead.due:  # a threshold that was crossed before its holder had a name was this bug
             return next((self._nameless[family] for family in sorted(lead.families) if family in self._nameless), None)
         return known
+
+    def expect_remains(self, lead: Lead) -> None:
+        """What a mitigation leaves of graphs or frames is plain data in the same holder, and the same bug."""
+        key = self._fingerprints[lead.finding.fingerprint]
+        self._fingerprints.update(((holder, None), key) for holder in lead.holders)
 
     def enter(self, lead: Lead) -> str:
         key = self.find(lead) or lead.finding.fingerprint

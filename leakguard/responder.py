@@ -9,7 +9,7 @@ from dataclasses import replace
 from leakguard import alerts
 from leakguard.announcer import Announcer
 from leakguard.config import Config
-from leakguard.detect.forecast import Outlook, host_rates
+from leakguard.detect.forecast import Outlook, host_rates, still_rising
 from leakguard.detect.thresholds import Crossing
 from leakguard.diagnose.investigation import Investigation
 from leakguard.diagnose.situation import Lead, Situation
@@ -23,6 +23,7 @@ from leakguard.sample import SIGNALS, Room
 from leakguard.wording import holdings
 
 _STEPS_TO_FIND_A_NAME = 5
+_STEPS_TO_DIAGNOSE = 40  # at the usual pace
 _STOP_NOTE = "the run is stopped before memory runs out (stop_steps_before_oom)"
 
 
@@ -49,6 +50,7 @@ class Responder:
         self._treatments: dict[str, Treatment] = {}
         self._mitigation = alerts.Fuse("mitigation")
         self._stopping = False
+        self._last_chance: int | None = None  # the step by which a leak that is about to end the run needs a name
         self._judged = {gauge.family for gauge in SIGNALS.values() if config.auto_detect is not False}
         if config.auto_detect is None:
             self._judged -= {SIGNALS[signal].family for signal in config.thresholds}
@@ -68,6 +70,9 @@ class Responder:
     def consider(self, leads: Sequence[Lead], now: Situation, are_fresh: bool) -> None:
         """Leads that are not fresh are from before a trace that is still running."""
         steps_left = self._look_ahead(now)
+        if self._last_chance is None and steps_left <= self._config.stop_steps_before_oom + _STEPS_TO_DIAGNOSE:
+            self._last_chance = now.clock.step + (0 if self._reported else _STEPS_TO_FIND_A_NAME)
+            self._investigation.hurry(self._last_chance)
         self._answer_crossings(leads, now, steps_left)
         for lead in leads if are_fresh else ():
             if lead.maybe_garbage or is_ignored(lead, self._config.ignore):
@@ -80,7 +85,8 @@ class Responder:
         if self._config.stop_steps_before_oom and not self._stopping and not now.closing:
             steps_left = self._stop_if_near(leads, now)
         verdicts = [treatment.verdict_due for treatment in self._treatments.values()]
-        self.look_due = min([now.clock.step + max(2, steps_left // 8), *verdicts])
+        gap = 1 if now.clock.step < (self._last_chance or 0) else max(2, steps_left // 8)
+        self.look_due = min([now.clock.step + gap, *verdicts])
         self.treatment_due = min((treatment.due for treatment in self._treatments.values()), default=NEVER)
 
     def treat(self, step: int) -> None:
@@ -97,10 +103,11 @@ class Responder:
 
     def _look_ahead(self, now: Situation) -> int:
         """Returns the steps until memory runs out."""
-        peers, own = self._announcer.peers, sum(host_rates(now.trends).values())
+        trends = still_rising(now.trends, now.history)
+        peers, own = self._announcer.peers, sum(host_rates(trends).values())
         neighbours = peers and self._announcer.fuse(peers.neighbours_growth, own)
-        swings = self._peaks.read(self._sampler.device.read() if now.room.devices else {}) if now.trends else {}
-        self._outlook = Outlook(now.room, now.trends, swings, neighbours or 0)
+        swings = self._peaks.read(self._sampler.device.read() if now.room.devices else {}) if trends else {}
+        self._outlook = Outlook(now.room, trends, swings, neighbours or 0)
         forecast = self._outlook.forecast()
         return forecast.steps if forecast else NEVER
 
@@ -149,6 +156,7 @@ class Responder:
             roots, allowed = self._investigation.searcher.roots, self._config.mitigations
             treatment = Treatment(replace(lead, finding=finding), allowed, roots, self._sampler, now.clock)
             self._treatments[key] = treatment
+            self._identities.expect_remains(lead)
             self._mitigation(treatment.run, finding.steps_to_oom)
             if self._mitigation.blown:
                 treatment.give_up()
@@ -188,11 +196,14 @@ class Responder:
         # A treatment's first pass ends a trend that the history still shows.
         if forecast is None or forecast.steps > margin or any(t.has_just_helped for t in self._treatments.values()):
             return forecast.steps if forecast else NEVER
-        filling = [lead for lead in leads if SIGNALS[forecast.signal].family in lead.families]
-        blamed = _blame(forecast.signal, filling, now)
+        if now.clock.step < (self._last_chance or 0) and forecast.steps > max(margin / 2, 2 * _STEPS_TO_FIND_A_NAME):
+            return forecast.steps  # the name may bring a cure
+        blamed = _blame(forecast.signal, leads, now)
         if blamed is not None and not blamed.due and blamed.finding.holder is not None:
             return forecast.steps  # it has shown a bound that fits, or is about to be reported
-        lead = blamed or self._unexplained(forecast.signal, f"is about to reach {forecast.limit}", now)
+        treated = [each.lead for each in self._treatments.values() if not each.outcome.cured]
+        lead = blamed or _blame(forecast.signal, treated, now)
+        lead = lead or self._unexplained(forecast.signal, f"is about to reach {forecast.limit}", now)
         key = self._identities.enter(lead)
         finding = self._reported.get(key) or replace(lead.finding, step=self.first_step + now.clock.step)
         self._stopping = True

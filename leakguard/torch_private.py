@@ -21,7 +21,7 @@ FunctionBase: type = torch._C._FunctionBase
 SEES_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
 """Whether a saved slot can be looked at without unpacking it. Without that, no node can be proved freed."""
 
-nodes_created: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+nodes_created: Callable[[], int] = torch._C._autograd._get_sequence_nr
 """Nodes made by this thread so far, which is also the next node's sequence number."""
 
 _USUAL_INPUTS = 4
@@ -30,7 +30,7 @@ _slot_names: dict[type, tuple[str, ...]] = {}
 
 def without_overrides() -> contextlib.AbstractContextManager[Any]:
     """Switch off `__torch_function__`, of subclasses and of modes."""
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return,attr-defined]
+    return torch._C.DisableTorchFunction()
 
 
 def engine_entry() -> Callable[..., Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from leakguard.detect.trend import Trend
+from leakguard.detect.series import Series
+from leakguard.detect.trend import FLOORS, Trend, find_trend, floor_rate, is_still_rising
 from leakguard.sample import BYTES_PER_BLOCK, Room
 
 _HOST, _WORKERS = "host", "workers"
@@ -17,6 +18,25 @@ class Forecast:
     limit: str
     signal: str
     """The one that fills that limit."""
+
+
+def still_rising(trends: Mapping[str, Trend], history: Mapping[str, Series]) -> dict[str, Trend]:
+    """The trends to forecast from, with that of the address space: each at its present rate, unless it has ended."""
+    found = dict(trends)
+    if "host_virtual" in history and (mapped := find_trend(history["host_virtual"], FLOORS["host_anon"])):
+        found["host_virtual"] = mapped
+    return {
+        name: _lately(trend, history[name])
+        for name, trend in found.items()
+        if is_still_rising(history[name], trend.since)
+    }
+
+
+def _lately(trend: Trend, series: Series) -> Trend:
+    if 0.8 < trend.evenness < 1.25:
+        return trend
+    rate = floor_rate(series, trend.since + trend.steps // 2) or 0
+    return replace(trend, rate=rate) if rate > 0 else trend
 
 
 def host_rates(trends: Mapping[str, Trend]) -> dict[str, float]:
@@ -47,8 +67,9 @@ class Outlook:
 
     def _each(self, known: Mapping[str, float], reserve: float) -> Iterator[Forecast]:
         own, workers = (rate or known.get(place, 0) for place, rate in host_rates(self.trends).items())
+        mapped = self.trends["host_virtual"].rate if "host_virtual" in self.trends else 0
         for ceiling in self.room.host:
-            rate = own if ceiling.per_process else own + workers + self.neighbours
+            rate = max(own, mapped) if ceiling.per_process else own + workers + self.neighbours
             swing = self.swings.get("virtual" if ceiling.per_process else "resident", 0)
             kept = max(swing, reserve if ceiling.headroom > 0.75 * reserve else 0)
             signal = "worker_memory" if workers > own and not ceiling.per_process else "host_rss"

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
+from lightning_utilities.core import rank_zero
 from typing_extensions import Unpack
 
 from leakguard import alerts
@@ -23,7 +24,10 @@ STATE_VERSION = 1
 
 # The two namespaces have distinct Callback classes, and LightningCLI accepts only its own.
 if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
+    _log = rank_zero.log
     import pytorch_lightning
+
+    rank_zero.log = _log  # the import takes it over, past any level that the user has set
 
     class _EitherCallback(Callback, pytorch_lightning.Callback):
         pass
@@ -142,7 +146,7 @@ class LeakGuard(_EitherCallback):
         if not self._in_fit:
             self._end_evaluation(trainer)
         elif self._guard is not None:
-            self._guard.side_phase_ends("validation", max(0, adapter.axis(trainer) - 1))
+            self._guard.side_phase_ends("validation", adapter.axis(trainer))
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(trainer, "test", trainer.num_test_batches)

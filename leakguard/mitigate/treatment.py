@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from leakguard.detect.trend import FLOORS
+from leakguard.detect.series import Series
+from leakguard.detect.trend import FLOORS, floor_rate
 from leakguard.diagnose import cycles
 from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Roots
@@ -20,7 +21,6 @@ from leakguard.mitigate.targets import Finder
 from leakguard.probes import device, graph, heap
 from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.sampler import Sampler
-from leakguard.sample import BYTES_PER_BLOCK
 
 _PROBATION_STEPS = 48
 _SHARE = 0.015  # of the step time, for the quick passes and again for the thorough ones
@@ -64,7 +64,8 @@ class Treatment:
         self._finder, self._sampler, self._clock = Finder(roots), sampler, clock
         self._applied: dict[str, None] = {}
         self._freed = self._backlog = 0.0
-        self._began = self._thorough_due = clock.step
+        self._began = self._thorough_due = self._last_pass = clock.step
+        self._levels = Series()  # after each pass: the monitor's samples may be too sparse, or fall between passes
         self._cured: bool | None = None
 
     @property
@@ -85,6 +86,8 @@ class Treatment:
         step, started = self._clock.step, time.thread_time()
         thorough = step >= self._thorough_due
         self._freed += self._on_objects(thorough) + self._on_allocators(thorough)
+        self._last_pass = step
+        self._levels.add(step, self._level())
         gap = (time.thread_time() - started) / (_SHARE * max(self._clock.step_seconds, 1e-4))
         gap = int(max(1, min(gap, NEVER if steps_to_oom is None else steps_to_oom / 8)))
         if thorough:
@@ -106,10 +109,10 @@ class Treatment:
             return
         finding = self.lead.finding
         expected = finding.bytes_per_step or finding.handles_per_step or finding.nodes_per_step or 0
-        returned = (self._freed - self._backlog) / steps
+        returned = (self._freed - self._backlog) / max(1, self._last_pass - self._began)
         keeps_up = self.lead.target is not None and returned >= 0.7 * expected > 0
         noise = 0 if expected or finding.signal not in FLOORS else FLOORS[finding.signal].per_step
-        is_flat = self._rate(now, self._began + max(1, steps // 4)) <= max(0.25 * expected, noise)
+        is_flat = self._rate(now, self._began + steps // 4) <= max(0.25 * expected, noise)
         # Growth that has ended by itself is no cure, and a threshold that was crossed still is.
         self._cured = keeps_up or (is_flat and self._freed > expected)
         if not self._cured and is_flat and finding.threshold is None:
@@ -117,16 +120,22 @@ class Treatment:
         elif not self._cured and returned <= 0.1 * expected:
             self.give_up()
 
+    def _level(self) -> float:
+        if self.lead.finding.cause != "fragmentation":
+            return self._sampler.in_use().bytes
+        return self._reserved() if "device" in self.lead.families else self._resident()
+
+    def _reserved(self) -> float:
+        return self._sampler.device.read().get("device_reserved", 0)
+
+    def _resident(self) -> float:
+        return self._sampler.rss.read()["host_anon"]
+
     def _rate(self, now: Situation, since: int) -> float:
         finding = self.lead.finding
-        if (
-            not finding.growth
-            or finding.cause == "fragmentation"
-            or finding.signal in ("worker_memory", "device_driver")
-        ):
-            return now.rate(self.lead.signal or finding.signal, since)
-        host = now.rate("host_heap", since) + BYTES_PER_BLOCK * now.rate("python_blocks", since)
-        return host + now.rate("device_allocated", since)
+        if finding.growth and (self.lead.target is not None or finding.cause in ("fragmentation", "reference-cycle")):
+            return floor_rate(self._levels, since) or 0
+        return now.rate(finding.signal, since)
 
     def _on_objects(self, thorough: bool) -> float:
         names = [name for name in self._names if name in _ON_OBJECTS]
@@ -151,8 +160,8 @@ class Treatment:
         sampler, freed = self._sampler, 0.0
         remedies: dict[str, tuple[Callable[[], object], Callable[[], float]]] = {
             "gc": (lambda: gc.collect(2 if thorough else 1), lambda: sampler.in_use().bytes),
-            "empty_cache": (device.empty_cache, lambda: sampler.device.read().get("device_reserved", 0)),
-            "malloc_trim": (heap.trim, lambda: sampler.rss.read()["host_anon"]),
+            "empty_cache": (device.empty_cache, self._reserved),
+            "malloc_trim": (heap.trim, self._resident),
         }
         for name in (name for name in self._names if name in remedies and (thorough or name == "gc")):
             remedy, level = remedies[name]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
+
 from leakguard.probes import procfs
 from leakguard.sample import KIB, Sample
 
@@ -11,19 +13,21 @@ class Peaks:
 
     def __init__(self) -> None:
         self._marks: dict[str, float] = {}
-        self._swings: dict[str, float] = {}
+        self._seen: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=2))
 
     def read(self, device: Sample) -> dict[str, float]:
         """Bytes for `resident`, `virtual` and `device`, where known. `device` is the device probe's sample."""
         readings = _host_readings()
         if "device_peak" in device:
             readings["device"] = device["device_allocated"], device["device_peak"]
+        swings = {}
         for name, (level, mark) in readings.items():
-            # A mark that has not moved may date from start-up, and is only an upper bound.
-            moved = mark != self._marks.setdefault(name, mark)
-            self._swings[name] = max(0, mark - level if moved else min(self._swings.get(name, 0), mark - level))
-            self._marks[name] = mark
-        return dict(self._swings)
+            # A mark that has not moved may date from start-up, and one large swing may be a buffer being emptied.
+            if mark != self._marks.setdefault(name, mark):
+                self._marks[name] = mark
+                self._seen[name].append(mark - level)
+            swings[name] = max(0, min(min(self._seen[name], default=0), mark - level))
+        return swings
 
 
 def _host_readings() -> dict[str, tuple[float, float]]:
