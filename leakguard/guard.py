@@ -60,8 +60,8 @@ class Guard:
         self._whole, self._diagnosis = alerts.Fuse("the guard"), alerts.Fuse("diagnosis")
         self._snapshot_fuse = alerts.Fuse("the CUDA snapshot")
         self._leads: list[Lead] = []
-        self._onset = autopsy.Onset(until=self._next_look)
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
+        self._onset = autopsy.Onset(until=self._next_look)
         self._drawn_at = 0
         self._side_sample: Sample = {}
         self._whole(self._connect)

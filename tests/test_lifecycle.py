@@ -1,5 +1,6 @@
 """The guard leaves the process as it found it, and can be reused, shared, pickled and resumed."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -65,10 +66,8 @@ def test_an_exit_in_the_middle_of_a_trace_leaves_nothing_behind(ending, tmp_path
 def test_a_fit_that_dies_leaves_nothing_behind(error):
     before = installed()
     model = Model(leak=0.25, fail_at=None if error is leakguard.LeakError else 40, error=error)
-    try:
+    with contextlib.suppress(error, SystemExit):  # Lightning turns Ctrl-C into an exit, or once into a return
         trainer(leakguard.LeakGuard(action="raise", thresholds=GROWTH), max_steps=200).fit(model, loader())
-    except (error, SystemExit):  # Lightning turns Ctrl-C into an exit, or in old releases into a return
-        pass
     assert 40 <= model.batches < 200
     assert installed() == before
 
