@@ -14,9 +14,8 @@ from leakguard.config import Config, ConfigSource, Settings, load_config
 from leakguard.diagnose.usercode import adopt_package
 from leakguard.errors import ConfigError, LeakError
 from leakguard.finding import Finding
-from leakguard.integrations.loop import Watch
+from leakguard.guard import Guard, Setting
 from leakguard.probes import graph
-from leakguard.report.outputs import Destination
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -75,19 +74,25 @@ def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -
 
 
 def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: bool) -> list[Finding]:
-    guard = Watch(config, Destination(), lambda: _roots(step_fn))
+    book: dict[str, Finding] = {}
+    guard = Guard(config, book, Setting(named=lambda: _roots(step_fn)))
     try:
-        with guard, _old_objects_set_aside():
+        guard.listen()
+        with _old_objects_set_aside():
             for _ in range(steps):
                 step_fn()
                 if collect:  # garbage is no leak
                     gc.collect()
                 guard.step()
-            guard.close()  # the last look, too, is quick only in here
+            guard.finish()
     except LeakError:
-        if not guard.findings:  # step_fn's own
+        if not book:  # step_fn's own
             raise
-    return guard.findings
+    finally:
+        guard.withdraw("the step failed")
+    if not book and guard.clock.step < steps:  # training would go on unguarded, but a test must not pass unchecked
+        raise RuntimeError("assert_no_leak could not decide, because the guard turned itself off; see its warning")
+    return list(book.values())
 
 
 def _leaves_a_ctx_to_the_collector(step_fn: Callable[[], object]) -> bool:

@@ -12,6 +12,7 @@ from isolation import isolated
 
 import leakguard
 from leakguard import ConfigError, LeakError, assert_no_leak
+from leakguard.monitor import Monitor
 from leakguard.probes import graph
 
 
@@ -156,6 +157,13 @@ def test_the_steps_own_error_goes_through():
     with pytest.raises(StopIteration):
         assert_no_leak(lambda: next(countdown))
     assert (torch.autograd._engine_run_backward, gc.isenabled(), gc.get_freeze_count()) == (engine, True, 0)
+
+
+@isolated
+def test_a_guard_that_fails_does_not_pass_the_test():
+    Monitor.sample = lambda *_: 1 / 0
+    with pytest.warns(leakguard.LeakWarning, match="is off"), pytest.raises(RuntimeError, match="could not decide"):
+        assert_no_leak(lambda: None)
 
 
 def test_arguments_that_could_never_fail_are_refused():

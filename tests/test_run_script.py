@@ -46,6 +46,7 @@ def test_arguments_and_main_are_its_own(tmp_path, launcher, program):
         "raise SystemExit('no data')",
         "def load():\n    raise KeyError('lr')\ntry:\n    load()\nexcept KeyError as e:\n    raise ValueError from e",
         "def broken(:",
+        "import concurrent.futures as f; pool = f.ThreadPoolExecutor(); pool.submit(print, 'left open')",
         "raise KeyboardInterrupt",
         "import os, signal; os.kill(os.getpid(), signal.SIGTERM)",
         "import sys; sys.excepthook = lambda kind, error, trace: print(kind, trace.tb_lineno); 1 / 0",

@@ -95,6 +95,16 @@ for step in range(150):
     torch.autograd.grad((x @ weight).sum(), weight)
     kept.append(torch.ones(2**14))
 """,
+    "a thread that outlives the script": """
+def train():
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(150):
+        model(x).mean().backward()
+        optimizer.step()
+        kept.append(torch.ones(2**14))
+import threading
+threading.Thread(target=train).start()
+""",
     "forward calls": """
 criterion = torch.nn.MSELoss()
 with torch.no_grad():

@@ -22,7 +22,10 @@ def run_case(name, *arguments):
     import transformers_cases
 
     gc.collect()
-    getattr(transformers_cases, name)(*arguments)
+    try:
+        getattr(transformers_cases, name)(*arguments)
+    except pytest.fail.Exception as failure:  # it does not pickle
+        raise AssertionError(str(failure)) from failure
 
 
 @pytest.mark.parametrize(

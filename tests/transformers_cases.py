@@ -132,8 +132,10 @@ def stop_saves_a_checkpoint_that_resumes(folder):
     stopped_at = run.train().global_step
     assert stopped_at < 50
     assert [path.name for path in folder.glob("checkpoint-*")] == [f"checkpoint-{stopped_at}"]
-    resumed = trainer(folder, LeakGuardCallback(action="stop"), **options)
-    assert resumed.train(resume_from_checkpoint=True).global_step == 50
+    resumed = trainer(folder, guard := LeakGuardCallback(action="stop", stop_steps_before_oom=50), **options)
+    with told() as messages:
+        assert resumed.train(resume_from_checkpoint=True).global_step == 50
+    assert (messages, guard.findings) == ([], []), messages
     assert [record.end for record in read_records(folder)[0]] == ["stopped by LeakGuard", "finished"]
 
 

@@ -140,10 +140,17 @@ class _Hooks:
         return start_processes
 
     def _watch_transformers(self, trainer: ModuleType) -> None:
+        trainer.DEFAULT_CALLBACKS.append(_CallbackToCome)
+        self._undo.callback(trainer.DEFAULT_CALLBACKS.remove, _CallbackToCome)
+
+
+class _CallbackToCome:
+    """Loads the callback when a Trainer is made: the script may be loading transformers by way of its base class."""
+
+    def __new__(cls) -> Any:
         from leakguard.integrations.script_transformers import ScriptCallback
 
-        trainer.DEFAULT_CALLBACKS.append(ScriptCallback)
-        self._undo.callback(trainer.DEFAULT_CALLBACKS.remove, ScriptCallback)
+        return ScriptCallback()
 
 
 def _run_rank(run: Run, work: Callable[..., Any], *args: Any) -> Any:

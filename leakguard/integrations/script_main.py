@@ -8,6 +8,7 @@ import os
 import pkgutil
 import runpy
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
@@ -41,6 +42,8 @@ class Program:
                 source = file.read()
             code = pkgutil.read_code(io.BytesIO(source)) or compile(source, path, "exec", dont_inherit=True)
             exec(code, vars(main))
+        if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+            threading._shutdown()  # type: ignore[attr-defined]  # the interpreter's next move; they may be training
 
 
 def _search_first(folder: str) -> None:

@@ -154,6 +154,7 @@ class LeakGuardCallback(TrainerCallback):
             first_step=self._first_step,
             # Ranks may evaluate different numbers of batches, so they end only when all are done.
             can_end=lambda: self._at_optimizer_step,
+            checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
         self._at_optimizer_step = self._evaluating = self._stopping = False
         handoff.guard_begins(self._book)

@@ -13,6 +13,7 @@ from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_pt_utils import EvalLoopContainer
 
+from leakguard.diagnose import weigh
 from leakguard.diagnose.frames import stack, variables
 from leakguard.integrations.patching import replaced
 from leakguard.report.outputs import Destination
@@ -59,6 +60,12 @@ def destination(args: Any, trainer: Any) -> Destination:
             folder = getattr(writer, "log_dir", None) or writer.logdir
             return Destination(str(folder), [WriterBoard(writer, owned=True)])
     return Destination(str(args.output_dir), dashboard=False)
+
+
+def checkpoint_bytes(trainer: Any) -> float:
+    """The weights are copied on the host to be saved; the optimiser's state goes out a tensor at a time."""
+    weights = () if trainer is None else trainer.model.parameters()
+    return float(sum(block.size for tensor in weights for block in weigh.blocks(tensor)))
 
 
 def on_errors(trainer: Any, training: bool, tell: Callable[[BaseException], None]) -> contextlib.ExitStack:
