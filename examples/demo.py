@@ -53,14 +53,14 @@ def main(arguments=None):
     trainer = L.Trainer(
         callbacks=[guard],
         logger=TensorBoardLogger(args.log_dir, name="fixed" if args.fixed else "leaky"),
-        max_epochs=3,
+        max_epochs=2,
         devices=1,
         log_every_n_steps=10,
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    print(f"Training for {3 * len(data)} steps, {'without' if args.fixed else 'with'} a planted leak.\n", flush=True)
+    print(f"Training for {2 * len(data)} steps, {'without' if args.fixed else 'with'} a planted leak.\n", flush=True)
     trainer.fit(Classifier(args.fixed), data)
 
     print("\nNow run it with --fixed." if guard.findings else "No leak was found.")

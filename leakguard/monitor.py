@@ -16,7 +16,7 @@ from leakguard.detect.trend import FLOORS, find_trends
 from leakguard.diagnose.situation import Situation
 from leakguard.probes.clock import Clock
 from leakguard.probes.parts import StepParts
-from leakguard.probes.sampler import Sampler
+from leakguard.probes.sampler import Probe, Sampler
 from leakguard.sample import MIB, SIGNALS, Room, Sample
 
 MAIN = "main"
@@ -75,9 +75,11 @@ class Monitor:
         if self._backward.blown:
             sample.pop("autograd_nodes", None)
             self.latest.pop("autograd_nodes", None)
+        if to_draw:
+            self._freshen(sample, with_heap=phase != MAIN)
         if phase == MAIN:
             self._remember(sample | parts)
-        shown = sample if phase == MAIN else self._side_point(sample) if to_draw else {}
+        shown = sample if phase == MAIN or to_draw else {}
         if not warm:
             return shown, ()
         history = self._histories[phase]
@@ -120,11 +122,16 @@ class Monitor:
                 self._histories[MAIN].pop(name, None)
         latest.update(sample)
 
-    def _side_point(self, sample: Sample) -> Sample:
-        """Validation has one point a curve, which is worth a read of the heap whatever that costs."""
-        if "host_heap" in sample or "host_heap" not in self.latest:
-            return sample
-        return sample | self.sampler.heap.read()
+    def _freshen(self, sample: Sample, with_heap: bool) -> None:
+        """The main curves get no stale point, even where a busy machine has made their probes seem dear.
+
+        Validation has one point a curve, which is worth a read of the heap too.
+        """
+        probes: dict[str, Probe] = {"autograd_nodes": self.sampler.nodes, "host_rss": self.sampler.rss}
+        for name, probe in (probes | {"host_heap": self.sampler.heap} if with_heap else probes).items():
+            if name not in sample and name in self.latest:
+                with contextlib.suppress(Exception):  # the probe's own read tells the user
+                    sample |= probe.read()
 
     def _room(self) -> Room:
         try:

@@ -39,17 +39,17 @@ def dashboard(folder):
     }
 
 
-@pytest.mark.parametrize(("style", "with_gpu", "charts"), [("loop", False, 8), ("lightning", True, 17)])
+@pytest.mark.parametrize(("style", "with_gpu", "lines"), [("loop", False, 8), ("lightning", True, 17)])
 @isolated
-def test_each_chart_of_the_dashboard_finds_one_curve(style, with_gpu, charts, tmp_path):
+def test_each_line_of_the_dashboard_finds_one_curve(style, with_gpu, lines, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         if with_gpu:
             FakeNvml(patch, FakeCuda(patch, allocated=2**26))
         run(style, Model(), 30, tmp_path)
     tags, layout = curves(tmp_path), dashboard(tmp_path)["LeakGuard"]
-    matches = {title: sum(bool(re.match(pattern, tag)) for tag in tags) for title, (pattern,) in layout.items()}
-    assert matches.pop("DataLoader workers, if any (MiB)") == 0
-    assert list(matches.values()) == [1] * (charts - 1)
+    matches = {each: sum(bool(re.match(each, tag)) for tag in tags) for chart in layout.values() for each in chart}
+    assert matches.pop("leakguard/worker_memory_mib$") == 0
+    assert list(matches.values()) == [1] * (lines - 1)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

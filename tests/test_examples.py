@@ -66,7 +66,7 @@ def test_the_demo_catches_its_leak_early_and_draws_it(tmp_path):
     (finding,) = main(["--log-dir", str(tmp_path)])
     assert (finding.holder, finding.stored_at.text) == ("model.feature_norm", "self.feature_norm += features.norm()")
     assert finding.step < 200
-    assert curves(tmp_path / "leaky/version_0")["leakguard/autograd_nodes"][599] > 3000
+    assert curves(tmp_path / "leaky/version_0")["leakguard/autograd_nodes"][399] > 2000
     assert "model.feature_norm" in texts(tmp_path / "leaky/version_0")[0]
 
 

@@ -21,27 +21,23 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 from leakguard.sample import tag
 
 FINDINGS_TAG = "leakguard/findings"
-# One signal a chart: TensorBoard colours by run and has no legend, so two signals in one look alike.
-DEVICE_CHARTS = {
-    "device_allocated": "Device: allocated (MiB)",
-    "device_reserved": "Device: reserved (MiB)",
-    "device_driver": "Device: taken from the driver (MiB)",
-    "device_forward": "Device: added by one forward (MiB)",
-    "device_backward": "Device: added by one backward (MiB)",
-    "device_rest": "Device: added by the rest of a step (MiB)",
-    "device_peak": "Device: peak (MiB)",
-    "device_fragmentation": "Device: fragmentation",
-    "host_pinned": "Host: pinned (MiB)",
+# TensorBoard colours by run and has no legend, so only signals that must be compared share a chart.
+_DEVICE_CHARTS = {
+    "Device: allocated (MiB)": ["device_allocated"],
+    "Device: reserved (MiB)": ["device_reserved"],
+    "Device: taken from the driver (MiB)": ["device_driver"],
+    "Device: added by forward, backward, rest (MiB)": ["device_forward", "device_backward", "device_rest"],
+    "Device: peak (MiB)": ["device_peak"],
+    "Device: fragmentation": ["device_fragmentation"],
+    "Host: pinned (MiB)": ["host_pinned"],
 }
-HOST_CHARTS = {
-    "autograd_nodes": "Live autograd nodes",
-    "host_heap": "Host: heap in use (MiB)",
-    "host_rss": "Host: resident (MiB)",
-    "host_forward": "Host: added by one forward (MiB)",
-    "host_backward": "Host: added by one backward (MiB)",
-    "host_rest": "Host: added by the rest of a step (MiB)",
-    "open_files": "Open files",
-    "worker_memory": "DataLoader workers, if any (MiB)",
+_HOST_CHARTS = {
+    "Live autograd nodes": ["autograd_nodes"],
+    "Host: heap in use (MiB)": ["host_heap"],
+    "Host: resident (MiB)": ["host_rss"],
+    "Host: added by forward, backward, rest (MiB)": ["host_forward", "host_backward", "host_rest"],
+    "Open files": ["open_files"],
+    "DataLoader workers, if any (MiB)": ["worker_memory"],
 }
 
 
@@ -164,8 +160,8 @@ def open_board(folder: str) -> Board:
 
 def write_dashboard(folder: str, with_device: bool) -> None:
     """`folder` must be a run of its own: a second layout in a run replaces the user's, but those of two runs merge."""
-    charts = DEVICE_CHARTS | HOST_CHARTS if with_device else HOST_CHARTS
-    layout = {"LeakGuard": {title: ["Multiline", [tag(name) + "$"]] for name, title in charts.items()}}
+    charts = _DEVICE_CHARTS | _HOST_CHARTS if with_device else _HOST_CHARTS
+    layout = {"LeakGuard": {title: ["Multiline", [tag(n) + "$" for n in names]] for title, names in charts.items()}}
     if is_remote(folder):
         with SummaryWriter(folder) as writer:
             writer.add_custom_scalars(layout)
