@@ -2,9 +2,10 @@
 
 import bdb
 import collections
+import ctypes
+import gc
 import sys
 import threading
-import tracemalloc
 import warnings
 
 import coverage
@@ -142,27 +143,24 @@ def test_under_a_debugger():
     assert debugger.stops == 150
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="uses libc, and Linux's unit of peak memory")
 @isolated
-def test_ten_million_objects_neither_hide_a_leak_nor_take_much_memory():
+def test_among_ten_million_objects_a_holder_is_named_and_an_unfinished_search_says_so():
+    import resource
+
+    gc.disable()
     dataset = [(str(index), index + 0.5, [index]) for index in range(2_000_000)]
-    tracemalloc.start()
-    assert leak() == NAMED
-    assert tracemalloc.get_traced_memory()[1] < 200 * 2**20
-    assert len(dataset) == 2_000_000
-
-
-@isolated
-def test_a_search_that_did_not_finish_says_so():
-    import ctypes
-
-    dataset = [(str(index), index + 0.5, [index]) for index in range(2_000_000)]
-    malloc = ctypes.CDLL(None).malloc
+    malloc, kept = ctypes.CDLL(None).malloc, []
+    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with leakguard.watch(action="log") as guard:
         for _ in range(200):
             malloc(2**18)
+            kept.append(torch.ones(5000))
             guard.step()
-    (finding,) = guard.findings
-    assert finding.cause == "unknown" and "did not finish" in str(finding) and "why_alive" in finding.fix
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib < 200 * 1024
+    named, unknown = guard.findings
+    assert named.holder == "kept[]"
+    assert unknown.cause == "unknown" and "did not finish" in str(unknown) and "why_alive" in unknown.fix
     assert dataset
 
 
@@ -177,11 +175,9 @@ def test_a_census_stops_when_its_time_is_up():
 def test_a_graph_a_million_nodes_deep_is_named_and_freed_on_a_small_stack():
     weight = torch.ones(1, requires_grad=True)
     state = {"total": weight * 1}
-    for _ in range(1_000_000):
-        state["total"] = state["total"] + 1
     with leakguard.watch(action="log") as guard:
         for _ in range(400):
-            for _ in range(20):
+            for _ in range(2500):
                 state["total"] = state["total"] + weight
             guard.step()
     assert [(finding.cause, finding.holder) for finding in guard.findings] == [("graph-chain", "state['total']")]

@@ -49,6 +49,14 @@ def test_two_bugs_give_two_findings():
 
 
 @isolated
+def test_the_nodes_of_a_graph_too_large_to_walk_are_estimated():
+    model = Model()
+    model.encoder.extend(nn.Tanh() for _ in range(700))
+    (finding,) = train(model, steps=80, chain=True)
+    assert finding.nodes_per_step == pytest.approx(707, rel=0.05)
+
+
+@isolated
 def test_the_message_has_the_holder_the_line_the_growth_and_the_fix():
     (finding,) = train(Model(), chain=True)
     rows = str(finding).splitlines()

@@ -86,6 +86,21 @@ LEAKS = {
         " @staticmethod\n def backward(ctx, grad):\n  return grad * 2\n"
         "---\nDouble.apply(model[0](x)).sum().backward()",
     ),
+    "state_of_a_long_unrolled_cell": (
+        "state",
+        "cell, state = nn.Linear(32, 32), torch.zeros(1, 32)\n---\n"
+        "for _ in range(200):\n state = cell(state).tanh() # here\nscore = state.sum()",
+    ),
+    "total_over_a_large_graph": (
+        "total",
+        "total = 0\n---\ndeep = model(x[:1])\nfor _ in range(700):\n deep = deep.tanh()\n"
+        "deep = deep.sum(); deep.backward()\ntotal = total + deep # here",
+    ),
+    "list_of_large_graphs": (
+        "kept",
+        "kept = []\n---\ndeep = model(x[:1])\nfor _ in range(700):\n deep = deep.tanh()\n"
+        "last = deep.sum(); last.backward()\nkept.append(last) # here",
+    ),
     "running_maximum": ("worst", "worst = torch.zeros(())\n---\nworst = torch.maximum(worst, loss) # here"),
     "slot_of_a_tensor": ("curve", "curve = torch.zeros(10_000)\n---\ncurve[step] = loss # here"),
     "one_buffer_in_place": ("mean", "mean = torch.zeros(32)\n---\nmean.mul_(0.9).add_(out.mean(0)) # here"),

@@ -17,10 +17,12 @@ class Floor(NamedTuple):
 
     per_step: float
     total: float
+    steady: bool = False
+    """A single sample is as good as a floor, so a trend can be read from a few that lie far apart."""
 
 
 FLOORS = {
-    "host_heap": Floor(0.5 * KIB, 48 * KIB),
+    "host_heap": Floor(0.5 * KIB, 48 * KIB, steady=True),
     "python_blocks": Floor(0.5 * KIB / BYTES_PER_BLOCK, 1000),
     "host_anon": Floor(16 * KIB, 8 * MIB),
     "host_rss": Floor(64 * KIB, 16 * MIB),
@@ -55,7 +57,7 @@ def find_trend(series: Series, least: Floor, least_steps: int = 16) -> Trend | N
         return None
     window = float(series.steps[-1] - series.steps[0])
     while window >= least_steps:
-        trend = _trend_over(series, window)
+        trend = _trend_over(series, window, least.steady)
         if trend is not None and trend.rate > least.per_step and trend.rise >= least.total:
             return trend
         window /= 1.6
@@ -67,9 +69,11 @@ def find_trends(history: Mapping[str, Series]) -> dict[str, Trend]:
     return {name: trend for name, trend in trends.items() if trend is not None}
 
 
-def _trend_over(series: Series, window: float) -> Trend | None:
+def _trend_over(series: Series, window: float, steady: bool) -> Trend | None:
     steps, values = series.steps, series.values
     edges = [bisect.bisect_left(steps, steps[-1] - window * share) for share in (1, 0.75, 0.5, 0.25)]
+    if steady and len(set(edges)) < 4 and (samples := len(steps) - edges[0]) >= 4:
+        edges = [edges[0] + samples * quarter // 4 for quarter in range(4)]
     floors: list[tuple[int, float]] = []
     for begin, end in itertools.pairwise([*edges, len(steps)]):
         if begin == end:

@@ -20,6 +20,7 @@ from leakguard.probes.clock import Clock
 _MOST_SUSPECTS = 200
 _MOST_HEADS = 32
 _MOST_VIEWS = 12
+_TO_FIND_CYCLES = 3  # censuses
 _LEAST_BYTES_PER_STEP = 128
 
 
@@ -48,12 +49,13 @@ class Docket:
         self._clock = clock
         self._last: dict[Path, _Seen] = {}
         self._heads: dict[Path, tuple[int, graph.Witness]] = {}
-        self._views_left = 0
+        self._views_left = self._wide_updates = 0
 
     def update(self, census: Census, with_unreached: bool) -> list[Suspect]:
         """Returns the new suspects."""
         known = set(self.suspects)
         self._views_left = _MOST_VIEWS
+        self._wide_updates += with_unreached
         for suspect in self.suspects.values():
             if suspect.shape is not Shape.CHAIN and (with_unreached or not suspect.unreached):
                 self._follow_up(suspect, census)
@@ -161,8 +163,12 @@ class Docket:
                 suspect.add(suspect.latest._replace(step=step))
             return
         settled = suspect is not None and suspect.traces and suspect.created_at is not None and suspect.spent
-        view = suspect.graph if suspect and settled else self._view(branch.heads, census.reached_storages)
-        if view is None or (link := view.link or self._foreign_link(view, old, then, number)) is None:
+        view = None if settled else self._view(branch.heads, census.reached_storages)
+        if suspect is not None and (view is None or not (view.whole or view.link)):
+            suspect.add(Point(step, step - suspect.since, {}))  # a walk with fewer touches left has nothing to add
+            suspect.origin = suspect.origin or old
+            return
+        if view is None or (link := view.link or self._unseen_link(view, old, then)) is None:
             return
         if suspect is None:
             suspect = self.suspects[branch.path, True] = Suspect(
@@ -174,12 +180,22 @@ class Docket:
         suspect.spent |= view.spent
         suspect.origin = suspect.origin or old
 
-    def _foreign_link(self, view: graphs.GraphView, old: graph.Witness, then: int, number: int) -> Layer | None:
-        """A device's backward thread numbers its nodes by itself, so they seem older than they can be."""
-        if self._clock.step_of(number) > then or number < old.number or (view.whole and old.number not in view.numbers):
+    def _unseen_link(self, view: graphs.GraphView, old: graph.Witness, then: int) -> Layer | None:
+        """A step's share of a chain whose links the walk did not get to, by the numbers of the two heads."""
+        number = view.head.number
+        if number < old.number or (view.whole and old.number not in view.numbers):
             return None
-        nodes = (number - old.number) / (self._clock.step - then)
-        return view.own.scaled(nodes / view.own.nodes)
+        # A device's backward thread numbers its nodes by itself, so they seem older than they can be.
+        foreign = self._clock.step_of(number) <= then
+        if not (foreign or (not view.whole and self._nothing_else_keeps_graphs())):
+            return None
+        return view.own.scaled((number - old.number) / (self._clock.step - then) / view.own.nodes)
+
+    def _nothing_else_keeps_graphs(self) -> bool:
+        """Then a holder's earlier graph can be alive only because its present one, too deep to walk, hangs on it."""
+        others = (each for each in self.growing() if each.shape is not Shape.CHAIN)
+        kept = any(each.profile and each.profile.cycle if each.unreached else each.keeps_graphs for each in others)
+        return self._wide_updates > _TO_FIND_CYCLES and not kept
 
     def _view(self, heads: list[torch.Tensor], counted: set[int]) -> graphs.GraphView | None:
         self._views_left -= 1

@@ -43,6 +43,10 @@ class Layer:
     def scaled(self, factor: float) -> Layer:
         return Layer(self.nodes * factor, {place: size * factor for place, size in self.size.items()}, self.ctx)
 
+    def with_nodes(self, nodes: float) -> Layer:
+        host = self.size.get(weigh.HOST, 0) + weigh.NODE_BYTES * (nodes - self.nodes)
+        return Layer(nodes, {**self.size, weigh.HOST: host}, self.ctx)
+
 
 @dataclass(frozen=True)
 class GraphView:
@@ -94,6 +98,8 @@ def view(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> Gr
         steps = {clock.step_of(visit.number) for visit in layers[1]}
         period = max(1, clock.step_of(head.number) - max(steps))
         link = _layer(layers[1], counted).scaled(1 / (len(steps) * period))
+        if walk.cut_short:  # only a graph the size of a whole step's gets there
+            link = link.with_nodes(max(link.nodes, clock.nodes_per_step() / period))
     return GraphView(
         head=head.witness(),
         own=_layer(layers[0], counted),

@@ -59,7 +59,7 @@ def holder_name(suspect: Suspect) -> str | None:
     return str(suspect.path).removesuffix(TRACEBACK)
 
 
-def steps_to_bound(suspect: Suspect) -> float | None:
+def steps_to_bound(suspect: Suspect, step: int) -> float | None:
     """The steps until it is full, if it shows a bound that it has kept so far."""
     latest, profile = suspect.latest, suspect.profile
     full = None
@@ -69,7 +69,7 @@ def steps_to_bound(suspect: Suspect) -> float | None:
         full = profile.value / profile.fullness
     if full is None or latest.value > 1.1 * full + 2:
         return None
-    return max(0.0, full - latest.value) / suspect.value_rate
+    return max(0.0, (full - latest.value) / suspect.value_rate - (step - latest.step))
 
 
 def distinct_graphs(suspects: Iterable[Suspect]) -> list[Suspect]:
@@ -113,8 +113,10 @@ def _is_same_bug(first: _Member, other: _Member) -> bool:
         return a.unreached and b.unreached and (not other.profile.cycle or first.profile.cycle == other.profile.cycle)
     if first.identity == other.identity or (a.stored_at is not None and a.stored_at == b.stored_at):
         return True
-    if a.shape is not Shape.CHAIN or a.graph is None or b.graph is None or b.graph.link is None:
+    if a.shape is not Shape.CHAIN or a.graph is None or b.graph is None:
         return False
+    if b.graph.link is None:  # too deep to see where it leads
+        return b.shape is Shape.CHAIN and not b.graph.whole
     if not other.carries_chain:  # it only hangs on a chain
         return True
     return bool(a.graph.own_landings & b.graph.landings and b.graph.own_landings & a.graph.landings)
@@ -138,7 +140,7 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
         notes.append(f"also held by {', '.join(others[:3])}" + f" and {len(others) - 3} more" * (len(others) > 3))
     if suspect.unreached and not _collector_is_on():
         notes.append("the garbage collector is switched off")
-    if (left := steps_to_bound(suspect)) is not None and not now.fits(growth, left):
+    if (left := steps_to_bound(suspect, now.clock.step)) is not None and not now.fits(growth, left):
         notes.append("it has a bound, but memory runs out before that is reached")
     finding = Finding(
         cause=cause.name,
@@ -213,7 +215,7 @@ def _sites(member: _Member) -> tuple[Site | None, Site | None]:
 
 def _is_due(member: _Member, signal: str, rates: dict[str, float], now: Situation) -> bool:
     suspect, profile = member.suspect, member.profile
-    if (left := steps_to_bound(suspect)) is not None and member.cause.name != "view-pins-base":
+    if (left := steps_to_bound(suspect, now.clock.step)) is not None and member.cause.name != "view-pins-base":
         return not now.fits(rates, left) and suspect.evenness > 0.8 and suspect.latest.step - suspect.since >= 24
     if member.cause.by_nature:
         return True

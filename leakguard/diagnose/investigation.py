@@ -171,13 +171,15 @@ class Investigation:
         suspects = [suspect for suspect in self._worth_tracing() if not suspect.traces]
         nameless = next((lead for lead in leads if lead.wants_trace), None)
         if suspects or nameless:
-            self._trace = Trace(suspects, nameless, self.searcher.roots, self._sampler)
+            with self._own_work():
+                self._trace = Trace(suspects, nameless, self.searcher.roots, self._sampler)
         return self._trace is not None
 
     def _end_trace(self, now: Situation) -> None:
         assert self._trace is not None
         trace, self._trace = self._trace, None
-        trace.finish(self.clues)
+        with self._own_work():
+            trace.finish(self.clues)
         if trace.wants_census or now.closing:
             self._census(now)
             trace.name_makers()

@@ -99,6 +99,9 @@ class LineLog:
         for watch in self._watches:
             watch.release()
 
+    def forget_levels(self) -> None:
+        self._levels, self._lines, self._records = array("d"), [], 0
+
     def _after_line(self, line: Line) -> None:
         for watch in self._watches:
             watch.after(line)

@@ -95,6 +95,7 @@ class Trace:
         elif lead is not None:
             rate = lead.finding.handles_per_step or lead.finding.bytes_per_step or 0
             clues.sites[lead.signal] = self._log.allocator(rate, self._steps)
+        self._log.forget_levels()
 
     def name_makers(self) -> None:
         """After a census that followed the trace, so that the suspects' newest nodes were made during it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
 import sysconfig
@@ -34,7 +35,23 @@ def is_user_file(file: str) -> bool:
         return file.startswith(("<stdin>", "<ipython", "<python-input"))
     if file.startswith(tuple(_adopted)):
         return True
-    return not file.startswith(_LIBRARY_FOLDERS) and not any(part in file for part in _LIBRARY_PARTS)
+    if file.startswith(_LIBRARY_FOLDERS) or any(part in file for part in _LIBRARY_PARTS):
+        return False
+    return not file.startswith(_libraries_elsewhere(tuple(sys.path), len(sys.modules)))
+
+
+@functools.lru_cache(maxsize=1)
+def _libraries_elsewhere(path: tuple[str, ...], modules_loaded: int) -> tuple[str, ...]:
+    """A framework's source checkout, and what `pip install --target` or a cluster's module tree puts on the path."""
+    files = [module_globals(sys.modules.get(name)).get("__file__") for name in _FRAMEWORKS]
+    folders = [os.path.dirname(file) for file in files if isinstance(file, str) and file.endswith("__init__.py")]
+    folders += [entry for entry in path[1:] if isinstance(entry, str) and entry != path[0] and _is_install_tree(entry)]
+    return tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
+
+
+@functools.cache
+def _is_install_tree(folder: str) -> bool:
+    return bool(folder) and len(glob.glob("*.dist-info", root_dir=folder)) >= 2
 
 
 def module_globals(module: object) -> dict[str, Any]:

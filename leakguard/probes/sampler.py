@@ -56,7 +56,7 @@ class _Paced:
     due: int = 0
     drawable: int = 0
     """The batch from which drawing it is worth a read before it is due."""
-    last_cost: float = 1.0
+    last_cost: float = 0.0
     names: set[str] = field(default_factory=set)
     """Those in its last reading."""
 
@@ -78,7 +78,7 @@ class Sampler:
         """Names that a probe has stopped giving. The reader clears it."""
         self._clock, self._growing = clock, False
         self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
-        self._heap = _Paced("the heap probe", self.heap, ("host_heap",), last_cost=0.0)
+        self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
         self._probes = [
             _Paced("the RSS probe", self.rss, ("host_rss",)),

@@ -1,0 +1,62 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leakguard.detect.series import Series
+from leakguard.detect.trend import FLOORS, find_trend, is_still_rising
+from leakguard.sample import KIB, MIB
+
+HEAP = FLOORS["host_heap"]
+
+
+def series_of(value_at, steps=range(20, 420, 4)):
+    series = Series()
+    for step in steps:
+        series.add(step, value_at(step))
+    return series
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(rate=st.floats(2 * KIB, 100 * MIB), seed=st.integers(0, 1000))
+def test_the_rate_is_that_of_the_floor_whatever_lies_above_it(rate, seed):
+    noise = random.Random(seed)
+    series = series_of(lambda step: rate * step + (step % 3 > 0) * noise.uniform(0, 500 * rate))
+    assert find_trend(series, HEAP).rate == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    "value_at",
+    [
+        lambda step: 100 * MIB,
+        lambda step: 100 * MIB * (step > 200),
+        lambda step: MIB * min(step, 150),
+        lambda step: MIB * (step % 12),
+        lambda step: 32 * step,
+    ],
+    ids=["flat", "one jump", "filled", "sawtooth", "a list of floats"],
+)
+def test_no_trend_in(value_at):
+    assert find_trend(series_of(value_at), HEAP) is None
+
+
+def test_growth_that_starts_late():
+    trend = find_trend(series_of(lambda step: MIB * max(0, step - 300)), HEAP)
+    assert trend.since >= 250 and trend.rate == pytest.approx(MIB, rel=0.15)
+
+
+def test_a_heap_that_is_dear_to_read_shows_its_trend_in_a_few_samples():
+    series = series_of(lambda step: 8 * KIB * step, steps=[20, 64, 256, 1024])
+    assert find_trend(series, HEAP).rate == pytest.approx(8 * KIB)
+
+
+def test_stairs_are_still_rising_and_a_plateau_is_not():
+    assert is_still_rising(series_of(lambda step: MIB * (step // 60)), since=0)
+    assert not is_still_rising(series_of(lambda step: MIB * min(step, 330)), since=0)
+
+
+def test_a_long_history_stays_small_and_keeps_its_trend():
+    series = series_of(lambda step: KIB * step, steps=range(200_000))
+    assert len(series.steps) < 600
+    assert find_trend(series, HEAP).rate == pytest.approx(KIB)

@@ -1,0 +1,21 @@
+import sys
+
+import torch
+
+from leakguard.diagnose.usercode import is_user_file
+
+
+def test_an_install_tree_on_the_path_is_no_user_code(tmp_path, monkeypatch):
+    tree, project = tmp_path / "modules", tmp_path / "project"
+    for name in ("first-1.0.dist-info", "second-1.0.dist-info"):
+        (tree / name).mkdir(parents=True)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tree), str(project)])
+    assert not is_user_file(str(tree / "first" / "__init__.py"))
+    assert is_user_file(str(project / "train.py"))
+
+
+def test_a_checkout_of_a_framework_is_no_user_code_but_its_examples_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch" / "__init__.py"))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert not is_user_file(str(tmp_path / "torch" / "nn.py"))
+    assert is_user_file(str(tmp_path / "examples" / "train.py"))
