@@ -139,10 +139,11 @@ def broken(*args, **kwargs):
     raise RuntimeError("out of order")
 
 
+# Those with a tag fail in mid-run. The others may be read too seldom for that, and fail from the start.
 SOURCES = {
     "RSS": (procfs.KeptFile, "read", "host_rss_mib"),
     "heap": (heap, "_mallinfo2", "host_heap_mib"),
-    "open-file": (host.FilesProbe, "read", "open_files"),
+    "open-file": (host.FilesProbe, "read", None),
     "limits": (limits, "_ram", None),
     "worker": (workers, "_children", None),
     "device": (device._CachingAllocator, "active", None),
