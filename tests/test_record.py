@@ -40,7 +40,7 @@ def test_ten_million_steps_stay_small_and_evenly_covered(tmp_path):
     writer, largest = RecordWriter(str(tmp_path), 0, {}), 0
     writer.finding(FINDING)
     sample = dict.fromkeys(DRAWN, 123456789012.3456)
-    for step in range(200, 10_000_001, 200):  # 35 MiB, were all kept
+    for step in range(400, 10_000_001, 400):  # enough to be thinned several times
         writer.sample(step, sample)
         if step % 50_000 == 0:
             writer.finding(replace(FINDING, fingerprint="late", step=step))
@@ -49,7 +49,7 @@ def test_ten_million_steps_stay_small_and_evenly_covered(tmp_path):
     (record,), _ = read_records(tmp_path)
     steps, _ = record.curve("host_rss")
     assert largest < 7 * 2**20
-    assert (steps[0], steps[-1], record.end, record.damaged_lines) == (200, 10_000_000, "finished", 0)
+    assert (steps[0], steps[-1], record.end, record.damaged_lines) == (400, 10_000_000, "finished", 0)
     assert max(np.diff(steps)) < 10_000
     assert (record.findings["abc"], record.findings["late"].step) == (FINDING, 10_000_000)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from command import forked, fresh, line_of, report, write
+from command import forked, line_of, report, write
 from isolation import isolated
 
 import leakguard
@@ -57,7 +57,7 @@ def test_it_gives_way_to_the_scripts_own_callback(tmp_path):
 
 def test_ranks_that_the_trainer_launches_are_guarded(tmp_path):
     source = SCRIPT.replace("**options", "**options, devices=2, strategy='ddp'")
-    done = fresh(tmp_path, "run", "--fail-on-findings", write(tmp_path, source))
+    done = forked(tmp_path, "run", "--fail-on-findings", write(tmp_path, source))
     assert (done.returncode, done.stderr.count("held by")) == (3, 1), done.stderr
     shown = report(tmp_path, "lightning_logs")
     assert [record["rank"] for record in shown["records"]] == [0, 1]

@@ -19,11 +19,11 @@ def run(folder, source, *options):
 
 
 def test_it_names_the_variable_and_the_line(tmp_path):
-    done = fresh(tmp_path, "run", write(tmp_path, TRAIN))
+    done = forked(tmp_path, "run", write(tmp_path, TRAIN))
     assert (done.returncode, done.stdout) == (0, "trained\n")
     assert "held by    total\n" in done.stderr
     assert f"stored at  train.py:{line_of(TRAIN, 'total + loss')}   total = total + loss\n" in done.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+    assert {path.name for path in tmp_path.iterdir()} == {"train.py", "stdout", "stderr"}
 
 
 def test_the_fixed_script_is_left_in_peace(tmp_path):
@@ -250,10 +250,11 @@ if __name__ == "__main__":
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
-@pytest.mark.parametrize("launcher", [[sys.executable], [*TORCHRUN, "--nproc-per-node=2"]], ids=["spawn", "torchrun"])
+@pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
 def test_two_ranks_with_a_leak_on_one(tmp_path, launcher):
-    words = ["-m", "leakguard", "run", "--log-dir", "logs", "--fail-on-findings", write(tmp_path, RANKS)]
-    done = fresh(tmp_path, *words, launcher=launcher)
+    words = ["run", "--log-dir", "logs", "--fail-on-findings", write(tmp_path, RANKS)]
+    torchrun = [*TORCHRUN, "--nproc-per-node=2", "-m", "leakguard"]
+    done = forked(tmp_path, *words) if launcher == "spawn" else fresh(tmp_path, *words, launcher=torchrun)
     shown = report(tmp_path)
     assert [(record["rank"], record["end"]) for record in shown["records"]] == [(0, "finished"), (1, "finished")]
     assert [(finding["holder"], finding["ranks"]) for finding in shown["findings"]] == [("total", [1])]

@@ -86,7 +86,7 @@ def _calls_of_the_loop(trainer: Any, training: bool) -> list[tuple[Any, str]]:
     if hasattr(trainer, "_run_epoch"):
         names.append("_run_epoch")
     else:  # before version 5
-        names += ["get_batch_samples", "training_step", "_maybe_log_save_evaluate"]
+        names += ["get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_load_rng_state"]
         if hasattr(trainer.optimizer, "optimizer"):  # Accelerate's wrapper; schedulers own the real one's `step`
             calls.append((trainer.optimizer, "step"))
     return calls + [(trainer, name) for name in names]
