@@ -174,8 +174,21 @@ def test_detach_stale_cures_a_graph_that_no_backward_frees(leak):
     assert growth < 0.1 * finding.bytes_per_step
 
 
+@needs_proofs
 @isolated
-def test_such_a_graph_is_left_alone_unless_the_user_opts_in():
+def test_a_backlog_larger_than_the_depth_rule_allows_to_touch_is_cut_at_once():
+    weight, losses = torch.ones(8, requires_grad=True), []
+
+    def step():
+        losses.append(weight.sin().sum())
+        losses[-1].backward()
+
+    guarded(step, 4200, action="mitigate", warmup_steps=3000)
+    assert not any(loss.requires_grad for loss in losses[:-16])
+
+
+@isolated
+def test_a_graph_that_no_backward_frees_is_left_alone_unless_the_user_opts_in():
     run, finding, _ = mitigated("copy_into_buffer", steps=100)
     assert (finding.mitigation.applied, finding.mitigation.cured) == ((), False)
     assert run.buffer.requires_grad

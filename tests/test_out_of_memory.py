@@ -26,14 +26,14 @@ def dies():
 class KeepsCtx(Model):
     def training_step(self, x, batch_idx):
         self.batches += 1
-        return sum(SinCos.apply(self.net(x) * block(0.25))).square().mean()
+        return sum(SinCos.apply(self.net(x) * block(0.125))).square().mean()
 
 
 @needs_proofs
 @isolated
 def test_a_run_that_dies_unguarded_finishes_under_the_long_run_preset(tmp_path):
     guard, model = leakguard.LeakGuard(LONG_RUN, checkpoint_dir=tmp_path), KeepsCtx()
-    with memory_cap(350):
+    with memory_cap(180):
         trainer(guard, max_steps=400).fit(model, loader())
         with dies():
             trainer(max_steps=400).fit(KeepsCtx(), loader())

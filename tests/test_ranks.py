@@ -57,7 +57,6 @@ def test_torchrun_ends_both_ranks_with_the_same_error(tmp_path):
 def test_a_plain_loop_ends_on_both_ranks(action, wrap, tmp_path):
     ranks = on_two_ranks(plain_loop, tmp_path, wrap=wrap, action=action, thresholds=GROWTH)
     assert_ended_together(ranks, action, "kept[]")
-    print("FIGURE", ranks[1]["seconds"])
     assert ranks[1]["steps"] <= ranks[1]["findings"][0]["step"] + 20
 
 

@@ -42,10 +42,14 @@ def test_what_a_failed_forward_pass_held_comes_back():
     assert shown == []
 
 
+@pytest.mark.parametrize("collection", [None, 0, 1])
 @isolated
-def test_what_does_not_come_back_is_named_and_not_the_larger_table():
+def test_what_does_not_come_back_is_named_and_not_the_larger_table(collection):
+    recovery = leakguard.recover_from_oom()
     net = Net(cache=[])
-    with leak_warnings() as shown, leakguard.recover_from_oom() as attempt:
+    with leak_warnings() as shown, recovery as attempt:
+        if collection is not None:
+            gc.collect(collection)
         net(8)
     assert attempt.unreturned_bytes == pytest.approx(40 * MIB, rel=0.1)
     assert str(attempt).endswith("did not come back, held by net.cache[] 40.0 MiB")

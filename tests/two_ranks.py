@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import socket
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -59,7 +58,7 @@ def _as_rank(rank, port, work, folder, arguments):
 
 def plain_loop(rank, folder, leaking=(1,), wrap="ddp", lengths=(200, 200), accumulate=1, **settings):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
-    model, kept, error, leaked_at = _wrapped(wrap), [], None, None
+    model, kept, error = _wrapped(wrap), [], None
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     try:
         with leakguard.watch(log_dir=Path(folder, "logs"), **settings) as guard:
@@ -71,16 +70,14 @@ def plain_loop(rank, folder, leaking=(1,), wrap="ddp", lengths=(200, 200), accum
                 if rank in leaking:
                     kept.append(torch.ones(2**16))
                 guard.step()
-                leaked_at = leaked_at or (time.time() if guard.findings else None)
                 if guard.should_stop:
                     dist.barrier()  # as a checkpoint would
                     break
     except leakguard.LeakError as raised:
         error = str(raised)
-    ended_at = time.time()
     dist.destroy_process_group()
     findings = [each.to_dict() for each in guard.findings]
-    return {"steps": step, "error": error, "findings": findings, "seconds": ended_at - (leaked_at or ended_at)}
+    return {"steps": step, "error": error, "findings": findings}
 
 
 def _wrapped(wrap):

@@ -23,11 +23,16 @@ _MOST_NAMED = 4
 class Start:
     """A bookmark in the collector's lists, which keep objects roughly in the order of their making.
 
-    That costs nothing, where a census before every attempt would cost more than most steps.
+    That costs little, where a census before every attempt would cost more than most steps.
     """
 
     def __init__(self) -> None:
         self._full_collections = gc.get_stats()[2]["collections"]
+        # A young collection may move these behind the bookmark.
+        young = (
+            [thing for age in (0, 1) for thing in gc.get_objects(age) if _is_tensor(thing)] if gc.isenabled() else []
+        )
+        self._earlier = set(map(id, young))
         self._bookmark: list[None] = []
 
     def tensors_since(self) -> set[int]:
@@ -36,14 +41,14 @@ class Start:
             return set()
         newest_first = itertools.chain.from_iterable(reversed(gc.get_objects(age)) for age in range(3))
         newer = itertools.takewhile(lambda thing: thing is not self._bookmark, newest_first)
-        return {id(thing) for thing in newer if issubclass(type(thing), torch.Tensor)}
+        return set(map(id, filter(_is_tensor, newer))) - self._earlier
 
 
 def holders(made: set[int], unreturned: float) -> str:
     """The variables that keep these tensors, or their graphs; if those explain little, the largest of all."""
     with hands_off():
         roots = Roots().collect()
-        everything = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)] if made else []
+        everything = list(filter(_is_tensor, gc.get_objects())) if made else []
         counted = {block.identity for old in everything if id(old) not in made for block in weigh.blocks(old)}
         tensors = [tensor for tensor in everything if id(tensor) in made]
         routes = Search(map(id, tensors), roots, _SECONDS).routes
@@ -63,3 +68,7 @@ def holders(made: set[int], unreturned: float) -> str:
             largest = holdings((str(path), sizes) for path, sizes in Census().count(roots).largest(_MOST_NAMED))
             parts.append(f"native code or one of the largest holders: {largest}")
         return ", ".join(parts)
+
+
+def _is_tensor(thing: object) -> bool:
+    return issubclass(type(thing), torch.Tensor)
