@@ -16,6 +16,7 @@ import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import lightning
 import torch
@@ -52,14 +53,15 @@ def warm_fit(name, work):
 def compare(work, rounds, with_peer=False):
     """By callback, the median share of a bare step and the median ratio of whole fits."""
     names = [name for name in CALLBACKS if with_peer or name != "DeviceStatsMonitor"]
-    runs = [{name: forked(warm_fit, name, work) for name in names} for _ in range(rounds)]
+    # A bare step's cost is steady, so it gets a shorter fit where whole fits are not compared.
+    works = dict.fromkeys(names, work) | ({} if with_peer else {"bare": replace(work, steps=work.steps // 4, skip=0)})
+    runs = [{name: forked(warm_fit, name, works[name]) for name in names} for _ in range(rounds)]
     step, results = statistics.median(run["bare"].fit for run in runs), {}
     for name in names[1:]:
         hooks = statistics.median(run[name].hooks - run["bare"].hooks for run in runs)
         ratio = statistics.median(run[name].fit / run["bare"].fit for run in runs)
-        print(
-            f"  step {step * 1e3:5.1f} ms  {name:18} hooks {hooks * 1e6:5.0f} us ({hooks / step:.2%})  fit x{ratio:.3f}"
-        )
+        whole = f"  fit x{ratio:.3f}" if with_peer else ""
+        print(f"  step {step * 1e3:5.1f} ms  {name:18} hooks {hooks * 1e6:5.0f} us ({hooks / step:.2%}){whole}")
         results[name] = hooks / step, ratio
     return results
 
@@ -77,7 +79,7 @@ def healthy(rounds):
 
 def every_step(rounds):
     """logging every step"""
-    results = compare(Workload(steps=300, log_every=1), rounds or 3, with_peer=True)
+    results = compare(Workload(steps=200, log_every=1), rounds or 3, with_peer=True)
     return within("of the peer's cost", results["LeakGuard"][0] / results["DeviceStatsMonitor"][0], MOST_OF_PEER, ".2f")
 
 

@@ -24,6 +24,7 @@ _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "host_used", "worker_an
 _SURGE = 64 * MIB
 _PARTS_SHARE = 0.0003  # of the step time
 _LEAST_STEP_SECONDS = 0.008
+_DEAR_SECONDS = 0.002
 
 
 class Monitor:
@@ -46,6 +47,9 @@ class Monitor:
         """Measure the parts of the next step, if that is affordable by now."""
         if in_any_case or self._clock.step >= self._next_parts:
             self.parts = StepParts(self._in_use)
+            if (spent := self.parts.seconds) > _DEAR_SECONDS:  # a fragmented heap: make do with RSS
+                self.parts = StepParts(self.sampler.level)
+                self.parts.seconds += spent
 
     def before_backward(self) -> None:
         if self.parts is not None:
@@ -112,7 +116,7 @@ class Monitor:
             return {}
         added, step = parts.finish(), self._clock.step
         affordable = parts.seconds / (_PARTS_SHARE * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
-        self._next_parts = step + int(min(affordable, step * parts.seconds / 0.002))  # sooner in a short run
+        self._next_parts = step + int(min(affordable, step * parts.seconds / _DEAR_SECONDS))  # sooner in a short run
         return added
 
     def _remember(self, sample: Sample) -> None:

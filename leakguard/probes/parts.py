@@ -38,11 +38,11 @@ class StepParts:
         return self._added
 
     def _read(self) -> tuple[float, float] | None:
-        started = time.perf_counter()
+        started = time.thread_time()
         try:
             return self._level()
         except Exception as error:
             log.debug("measuring a part of the step failed", exc_info=error)
             return None
         finally:
-            self.seconds += time.perf_counter() - started
+            self.seconds += time.thread_time() - started

@@ -108,5 +108,5 @@ def _versions() -> dict[str, Any]:
         for name in ("torch", "lightning", "pytorch_lightning", "transformers")
         if name in sys.modules
     }
-    versions = {name: str(vars(module).get("__version__", "")) for name, module in loaded.items()}
+    versions: dict[str, str] = {name: str(vars(module).get("__version__", "")) for name, module in loaded.items()}
     return {"leakguard": __version__, "python": platform.python_version(), **versions}

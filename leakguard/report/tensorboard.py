@@ -123,7 +123,7 @@ class WriterBoard:
             yield
         except OSError:
             if isinstance(self._writer, SummaryWriter):
-                self._writer.file_writer = self._writer.all_writers = None  # type: ignore[assignment]
+                self._writer.file_writer = self._writer.all_writers = None
             raise
 
 
