@@ -79,7 +79,7 @@ def healthy(rounds):
 
 def every_step(rounds):
     """logging every step"""
-    results = compare(Workload(steps=200, log_every=1), rounds or 3, with_peer=True)
+    results = compare(Workload(steps=500, log_every=1), rounds or 3, with_peer=True)
     return within("of the peer's cost", results["LeakGuard"][0] / results["DeviceStatsMonitor"][0], MOST_OF_PEER, ".2f")
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +27,8 @@ _SURGE = 64 * MIB
 _PARTS_SHARE = 0.0003  # of the step time
 _LEAST_STEP_SECONDS = 0.008
 _DEAR_SECONDS = 0.002
+_MOVED = MIB / 4
+_FRESH_SECONDS, _FRESH_SHARE = 0.5, 0.005  # for reads that are only drawn: at first, and then of the run's time
 
 
 class Monitor:
@@ -40,7 +44,8 @@ class Monitor:
         self._own: Sample = {}
         self._side_batches: dict[str, int] = defaultdict(int)
         self._batches = self._next_parts = 0
-        self._level_at_look = float("inf")
+        self._level_at_look = self._anon_at_heap = math.inf
+        self._heap_rose, self._fresh_seconds, self._began = False, 0.0, clock.now
         self._backward = Fuse("the node count")
 
     def measure_parts(self, in_any_case: bool = False) -> None:
@@ -80,7 +85,7 @@ class Monitor:
             sample.pop("autograd_nodes", None)
             self.latest.pop("autograd_nodes", None)
         if to_draw:
-            self._freshen(sample, with_heap=phase != MAIN)
+            self._freshen(sample, with_heap=phase != MAIN or self._is_heap_worth_reading(sample))
         if phase == MAIN:
             self._remember(sample | parts)
         shown = sample if phase == MAIN or to_draw else {}
@@ -124,18 +129,28 @@ class Monitor:
         if sample.get("worker_identity", latest.get("worker_identity")) != latest.get("worker_identity"):
             for name in ("worker_memory", "worker_anon"):  # new workers start afresh
                 self._histories[MAIN].pop(name, None)
+        if "host_heap" in sample:
+            self._heap_rose = sample["host_heap"] > latest.get("host_heap", math.inf) + _MOVED
+            self._anon_at_heap = sample.get("host_anon", latest.get("host_anon", 0))
         latest.update(sample)
 
     def _freshen(self, sample: Sample, with_heap: bool) -> None:
         """The main curves get no stale point, even where a busy machine has made their probes seem dear.
 
-        Validation has one point a curve, which is worth a read of the heap too.
+        The heap can really be dear. It is read for validation, which has one point a curve, and while memory moves.
         """
+        started = time.thread_time()
         probes: dict[str, Probe] = {"autograd_nodes": self.sampler.nodes, "host_rss": self.sampler.rss}
         for name, probe in (probes | {"host_heap": self.sampler.heap} if with_heap else probes).items():
             if name not in sample and name in self.latest:
                 with contextlib.suppress(Exception):  # the probe's own read tells the user
                     sample |= probe.read()
+        self._fresh_seconds += time.thread_time() - started
+
+    def _is_heap_worth_reading(self, sample: Sample) -> bool:
+        has_risen = sample.get("host_anon", 0) > self._anon_at_heap + _MOVED
+        allowance = _FRESH_SECONDS + _FRESH_SHARE * (self._clock.now - self._began)
+        return (has_risen or self._heap_rose) and self._fresh_seconds < allowance
 
     def _room(self) -> Room:
         try:

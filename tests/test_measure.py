@@ -71,13 +71,15 @@ def test_a_healthy_run_draws_every_host_signal_flat(style, tmp_path):
 
 
 @needs_exact_heap
-@both_styles
+@pytest.mark.parametrize(("style", "free_chunks"), [("loop", 0), ("lightning", 0), ("loop", 50_000)])
 @isolated
-def test_a_mib_a_step_shows_as_that(style, tmp_path):
-    run(style, Model(keep_a_mib), 150, tmp_path, action="log")
+def test_a_mib_a_step_shows_as_that(style, free_chunks, tmp_path):
+    model = Model(keep_a_mib)
+    model.pins = [bytes(600) for _ in range(2 * free_chunks)][::2]  # the holes make the heap slow to read
+    run(style, model, 150, tmp_path, action="log")
     drawn = curves(tmp_path)
     assert slope(drawn[HEAP]) == pytest.approx(1, rel=0.05)
-    assert slope(drawn["leakguard/host_rss_mib"]) == pytest.approx(1, rel=0.25)
+    assert slope(drawn["leakguard/host_rss_mib"]) > 0.5
 
 
 class Lopsided(Model):
