@@ -45,7 +45,7 @@ def main(arguments=None):
     parser.add_argument("--log-dir", default="runs")
     args = parser.parse_args(arguments)
 
-    L.seed_everything(0, verbose=False)
+    torch.manual_seed(0)
     inputs = torch.randn(128 * 200, 32)
     data = DataLoader(TensorDataset(inputs, inputs[:, :4].argmax(1)), batch_size=128, shuffle=True)
 

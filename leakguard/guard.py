@@ -62,7 +62,7 @@ class Guard:
         self._leads: list[Lead] = []
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
         self._onset = autopsy.Onset(until=self._next_look)
-        self._drawn_at = 0
+        self._drawn_at = self._next_work = 0
         self._side_sample: Sample = {}
         self._whole(self._connect)
 
@@ -87,15 +87,23 @@ class Guard:
 
     def step(self, axis: int | None = None, draws_next: bool = False) -> None:
         """A batch has ended. `axis` is where to draw it, if it is to be drawn."""
+        clock = self.clock
+        # A training step leaves the processor's caches cold, so every call saved here counts.
+        is_idle = axis is None and not draws_next and clock.step + 1 < self._next_work
+        if is_idle and time.perf_counter() < self._outputs.record_due:
+            clock.tick()
+            return
+        self._next_work = 0
         self._whole(self._step, axis, draws_next)
         self._raise_if_agreed()
 
     def side_phase_begins(self) -> None:
         """Validation within a fit, or the work at an epoch's end."""
-        self._monitor.parts = None
+        self._monitor.parts, self._monitor.attentive, self._next_work = None, True, 0
         self._diagnosis(self._investigation.retrace)
 
     def side_step(self, phase: str) -> None:
+        self._next_work = 0
         self._whole(self._side_step, phase)
         self._raise_if_agreed()
 
@@ -163,6 +171,18 @@ class Guard:
             self._settle()
         if (tracing := self._investigation.is_tracing) or (draws_next and outputs.draws):
             monitor.measure_parts(in_any_case=tracing)
+        self._next_work = self._next_due()
+
+    def _next_due(self) -> int:
+        """The first step at which more than counting may be needed."""
+        announcer, responder, step = self._announcer, self._responder, self.clock.step
+        dues = self._monitor.plan(), self._onset.due, self._next_look, self._investigation.due, responder.treatment_due
+        if announcer.wants_to_end or announcer.ending or responder.is_waiting:
+            return 0
+        every = self.config.sync_every
+        if announcer.peers is None and step > 5 * every:  # a process group seldom starts this late
+            every *= 8
+        return min(*dues, (step // every + 1) * every)
 
     def _side_step(self, phase: str) -> None:
         sample, crossings = self._monitor.sample(phase, self._outputs.draws and not self._side_sample)
@@ -269,6 +289,7 @@ class Guard:
 
     def _close(self, end: str) -> None:
         self.closed = self._whole.blown = self._diagnosis.blown = True
+        self._next_work = 0
         self.unlisten()
         self._investigation.close()
         self._monitor.sampler.close()

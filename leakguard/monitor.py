@@ -16,7 +16,7 @@ from leakguard.detect.series import Series
 from leakguard.detect.thresholds import Crossing, Thresholds
 from leakguard.detect.trend import FLOORS, find_trends
 from leakguard.diagnose.situation import Situation
-from leakguard.probes.clock import Clock
+from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.parts import StepParts
 from leakguard.probes.sampler import Probe, Sampler
 from leakguard.sample import MIB, SIGNALS, Room, Sample
@@ -36,6 +36,7 @@ class Monitor:
         self.sampler = Sampler(clock, config.thresholds)
         self.latest: Sample = {}
         self.parts: StepParts | None = None
+        self.attentive = True
         self.surged = False
         """Memory has risen so far since the last look that the next should not wait."""
         self._clock, self._warmup = clock, config.warmup_steps
@@ -43,10 +44,19 @@ class Monitor:
         self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._own: Sample = {}
         self._side_batches: dict[str, int] = defaultdict(int)
-        self._batches = self._next_parts = 0
+        self._side_total = self._next_parts = 0
         self._level_at_look = self._anon_at_heap = math.inf
         self._heap_rose, self._fresh_seconds, self._began = False, 0.0, clock.now
         self._backward = Fuse("the node count")
+
+    def plan(self) -> int:
+        """Decide whether the next step's backward passes matter. Returns the next step with something to do."""
+        audit = NEVER if self._backward.blown else self.sampler.nodes.due
+        self.attentive = self.parts is not None or audit <= self._clock.step
+        if self.attentive or self.surged:
+            return 0
+        due = min(audit, self.sampler.due - self._side_total)
+        return min(due, self._warmup) if self._clock.step < self._warmup else due
 
     def measure_parts(self, in_any_case: bool = False) -> None:
         """Measure the parts of the next step, if that is affordable by now."""
@@ -61,24 +71,23 @@ class Monitor:
             self.parts.end("forward")
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
-        self._clock.backward_passes += 1
-        self._clock.retaining_passes += not released
         if self.parts is not None:
             self.parts.end("backward")
         self._backward(self.sampler.nodes.after_backward, roots, released)
 
     def sample(self, phase: str, to_draw: bool) -> tuple[Sample, Sequence[Crossing]]:
-        """At the end of every batch. Most batches read nothing. A side phase gets only what it asks `to_draw`."""
-        self._batches += 1
+        """At the end of a batch, when `plan` says. A side phase gets only what it asks `to_draw`."""
         if phase != MAIN:
             self._side_batches[phase] += 1
+            self._side_total += 1
+        batches = self._clock.step + self._side_total
         step = self._clock.step if phase == MAIN else self._side_batches[phase]
         warm = self._clock.step >= self._warmup
         first = phase == MAIN and step == max(1, self._warmup)  # growth counts from here
-        if self._batches < self.sampler.due and not (to_draw or first or self.parts):
+        if batches < self.sampler.due and not (to_draw or first or self.parts):
             return {}, ()
         parts = self._finish_parts()
-        sample = self.sampler.read(self._batches, to_draw or first)
+        sample = self.sampler.read(batches, to_draw or first)
         while self.sampler.gone:  # or its last value would be drawn for ever
             self.latest.pop(self.sampler.gone.pop(), None)
         if self._backward.blown:

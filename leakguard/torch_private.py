@@ -42,6 +42,13 @@ def set_engine_entry(function: Callable[..., Any]) -> None:
     torch.autograd._engine_run_backward = function  # type: ignore[attr-defined]
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of one function, with no wrapper to pay for. What it calls is not covered."""
+    from torch._dynamo import decorators
+
+    return getattr(decorators, "skip", torch.compiler.disable)(function)  # type: ignore[no-any-return]
+
+
 def inside_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
@@ -71,12 +78,13 @@ def is_compiled(node: Node) -> bool:
 def most_inputs(node: Node) -> int:
     """How many nodes reading `next_functions` may touch, known without reading it."""
     name = type(node).__name__
-    if name.startswith("StackBackward"):
-        shape = node._input_metadata[0].shape
+    outputs = getattr(node, "_input_metadata", None) if name.startswith(("Stack", "Foreach")) else None  # not in 2.4
+    if name.startswith("StackBackward") and outputs:
+        shape = outputs[0].shape
         dim = node._saved_dim
         return int(shape[dim - 2**64 if dim >= 2**63 else dim])  # a negative dim comes back unsigned
     if name.startswith(("CatBackward", "Foreach")):
-        return len(getattr(node, "_saved_tensors_args_sizes", node._input_metadata))
+        return len(getattr(node, "_saved_tensors_args_sizes", outputs) or range(_USUAL_INPUTS))
     if is_python_function(type(node)):
         return sum(node.needs_input_grad)
     return _USUAL_INPUTS

@@ -32,7 +32,7 @@ class Balance:
         self.host = max(0.0, self._host - margin * self._held_host)
         self.device = max(0.0, self._rate("device_allocated") - margin * self._held_device)
         self.nodes = 0.0 if has_graphs else self._rate("autograd_nodes")
-        self.files = max(0.0, self._rate("open_files") - 2 * sum(suspect.rate(HANDLES) for suspect in suspects))
+        self.files = max(0.0, self._rate("open_files") - 2 * sum(max(0.0, s.rate(HANDLES)) for s in suspects))
         self.mapped = self.fragmented = 0.0
         if resident := now.trends.get("host_anon"):
             in_use, free = now.rate("host_heap", resident.since), now.rate("heap_free", resident.since)

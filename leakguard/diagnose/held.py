@@ -235,6 +235,6 @@ def _long(member: _Member, now: Situation) -> int | None:
     suspect, clock = member.suspect, now.clock
     if suspect.shape is Shape.CHAIN and suspect.graph is not None:
         # Backward passes that go by it, or through it without freeing it, are not the one that it waits for.
-        passed_by = clock.backward_passes > clock.step / 2 and suspect.graph.written_in_place
-        return _ODD_GRAPH_STEPS if passed_by or clock.retaining_passes > clock.step / 2 else _WAITING_GRAPH_STEPS
+        passed_by = clock.turns > clock.step / 2 and suspect.graph.written_in_place
+        return _ODD_GRAPH_STEPS if passed_by or clock.retaining_turns > clock.step / 2 else _WAITING_GRAPH_STEPS
     return VERY_LONG if member.profile.is_emptied or member.profile.fullness == 0 else None

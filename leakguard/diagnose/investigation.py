@@ -186,7 +186,7 @@ class Investigation:
 
     def _collect(self, doubted: list[Lead], now: Situation) -> None:
         self._collections.append(garbage.collect(self._clock.step, self._sampler))
-        self._backlog = garbage.backlog(self._collections[-1], doubted, now)
+        self._backlog = garbage.backlog(self._collections[-1], doubted, now) or self._backlog
 
     def _may_collect(self, doubted: list[Lead]) -> bool:
         """Once a census, and for growth with no holder only when enough steps have passed to learn more."""
@@ -212,7 +212,7 @@ class Investigation:
         for lead in unheld.leads(balance, self.clues):
             # No library's cache explains these, and at the run's end they cannot wait for a name.
             certain = lead.signal == "device_driver" or (now.closing and lead.signal == "open_files")
-            if lead.maybe_garbage and not searched and not certain:
+            if lead.maybe_garbage and (self._backlog or not searched) and not certain:
                 lead = replace(lead, due=False, wants_trace=False)
             doubtful = lead.maybe_garbage and not garbage.outlived(lead, self._collections, now)
             leads.append(replace(lead, maybe_garbage=doubtful))

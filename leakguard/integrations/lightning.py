@@ -46,13 +46,16 @@ class LeakGuard(_EitherCallback):
         ConfigError: If a setting is unknown or malformed.
     """
 
+    state_key = ""  # no property, since Lightning reads it in every hook
+
     def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
         self.config = load_config(config, **settings)
         self.checkpoint_path: str | None = None
         """Where the action `stop` has saved the run."""
         self._book: dict[str, Finding] = {}
         self._steps = self._evaluated = 0
-        self._position: int | None = None
+        # Lightning refuses two callbacks with one key, and asks before a guard can know its position.
+        self.state_key = f"LeakGuard@{id(self):x}"
         self._mailbox = Mailbox()
         self._guard: Guard | None = None
         self._in_fit = False
@@ -65,13 +68,6 @@ class LeakGuard(_EitherCallback):
         """One for each bug, during and after the run, and after a resume."""
         self._book.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
         return list(self._book.values())
-
-    @property
-    def state_key(self) -> str:
-        # Lightning refuses two callbacks with one key, and asks before a guard can know its position.
-        if self._position is None:
-            return f"LeakGuard@{id(self):x}"
-        return f"LeakGuard{self._position or ''}"
 
     def state_dict(self) -> dict[str, Any]:
         """Primitives only, so that the checkpoint loads with `weights_only`."""
@@ -94,7 +90,8 @@ class LeakGuard(_EitherCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         guards = [callback for callback in trainer.callbacks if isinstance(callback, LeakGuard)]
-        self._position = next((at for at, guard in enumerate(guards) if guard is self), 0)
+        position = next((at for at, guard in enumerate(guards) if guard is self), 0)
+        self.state_key = f"LeakGuard{position or ''}"
         self._in_fit = stage == "fit"
         if self._in_fit and trainer.global_step == 0:
             self._steps = 0  # a checkpoint is loaded after this

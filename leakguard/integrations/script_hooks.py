@@ -28,6 +28,8 @@ _PASSED_OVER = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__,
 class TorchHooks:
     """Until the first event it loads nothing more of torch, which reads settings that the script may yet make."""
 
+    attentive = True
+
     def __init__(self, guard: StepGuard) -> None:
         self._guard = guard
         self._tell: Callable[[Source, object], None] | None = None

@@ -15,7 +15,7 @@ from leakguard.probes.clock import Clock
 from leakguard.sample import Sample
 from leakguard.torch_private import nodes_created
 
-_SHARE_OF_TIME = 0.0007
+_SHARE_OF_TIME = 0.0005
 _SETTLE_STEPS = 2  # a loop's `loss` variable keeps its graph until the next step replaces it
 _MOST_AUDITS = 48
 _MOST_PASSES = 8
@@ -53,12 +53,24 @@ class NodeCounter:
         self._clock = clock
         self._audits: list[_Audit] = []
         self._random = random.Random(0)  # jitter, so that a leak with the audits' period cannot hide
-        self._turn, self._turn_step = 0, -1
+        self._turn_step = -1
         self._next_turn = 1
         self._verdict_turn = 0
         self._leaking_since: int | None = None
         self._cost = 0.0
         self._pass_end = 0
+
+    @property
+    def due(self) -> int:
+        """The earliest step after which it needs to see backward passes again."""
+        if self.witnesses is not None:
+            return 0
+        wanted = max(self._next_turn, self._verdict_turn)
+        return self._clock.step + wanted - 1 - self._clock.turns
+
+    @property
+    def _turn(self) -> int:
+        return self._clock.turns + (self._turn_step == self._clock.step)
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
         if self._turn_step != self._clock.step:
@@ -95,8 +107,7 @@ class NodeCounter:
         return (1 - audited_rate / rate) * sum(e.nodes_per_step * (self._clock.step - e.since) for e in held)
 
     def _begin_turn(self) -> None:
-        self._turn += 1
-        if self._turn == self._verdict_turn:
+        if self._turn >= self._verdict_turn >= self._next_turn:
             self._plan_next_audit()
         elif self._turn >= self._next_turn > self._verdict_turn and self._allowance() > 0:
             if self._audits:

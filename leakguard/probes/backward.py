@@ -15,12 +15,17 @@ from leakguard import torch_private
 class Listener(Protocol):
     """Neither method may raise."""
 
+    attentive: bool
+    """While no listener is, passes are only counted."""
+
     def before_backward(self) -> None: ...
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
         """`released`: the pass ran through the whole graph and freed it."""
 
 
+passes = retaining_passes = 0
+"""Backward passes seen so far, and those that left the graph, or part of it, in place."""
 _listeners: tuple[Listener, ...] = ()
 _installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # (torch's entry, ours)
 
@@ -48,19 +53,29 @@ def unlisten(listener: Listener) -> None:
 
 def _wrap(entry: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        listeners = _listeners if _installed is not None and _installed[1] is wrapper else ()
-        if not listeners or torch.compiler.is_compiling() or torch_private.inside_backward():
-            return entry(roots, *args, **kwargs)
+        """Most passes are only counted. It runs with cold caches, and so calls nothing for those."""
+        global passes, retaining_passes
+        if _installed is not None and _installed[1] is wrapper:
+            # After the gradients come keep_graph, create_graph and inputs.
+            released = len(args) >= 4 and not args[1] and not args[3]
+            passes += 1
+            retaining_passes += not released
+            for listener in _listeners:
+                if listener.attentive:
+                    return attended(released, roots, *args, **kwargs)
+        return entry(roots, *args, **kwargs)
+
+    def attend(released: bool, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        listeners = () if torch.compiler.is_compiling() or torch_private.inside_backward() else _listeners
         for listener in listeners:
             listener.before_backward()
         result = entry(roots, *args, **kwargs)
-        # After the gradients come keep_graph, create_graph and inputs.
-        released = len(args) >= 4 and not args[1] and not args[3]
         for listener in listeners:
             listener.after_backward(roots, released)
         return result
 
-    wrapper: Callable[..., Any] = functools.wraps(entry)(torch.compiler.disable(run_backward))
+    attended = torch.compiler.disable(attend)
+    wrapper: Callable[..., Any] = functools.wraps(entry)(torch_private.never_compiled(run_backward))
     return wrapper
 
 

@@ -6,6 +6,7 @@ import bisect
 import time
 from collections import deque
 
+from leakguard.probes import backward
 from leakguard.torch_private import nodes_created
 
 NEVER = 2**62
@@ -19,9 +20,9 @@ class Clock:
         """Batches of the main phase finished since the guard started."""
         self.epoch_began = 0
         self.epoch_length: int | None = None
-        self.backward_passes = 0
-        self.retaining_passes = 0
-        """Backward passes that left the graph, or part of it, in place."""
+        self.turns = self.retaining_turns = 0
+        """The steps that had a backward pass, and those with one that left the graph, or part of it, in place."""
+        self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
         self.now = time.perf_counter()
         self.step_seconds = 0.0
         """Wall time per step, smoothed, without the guard's own pauses."""
@@ -36,6 +37,9 @@ class Clock:
         self.step_seconds += (now - self._last - self.step_seconds) * (0.5 if self.step < 16 else 0.03)
         self._last = now
         self._boundaries.append(nodes_created())
+        self.turns += backward.passes != self._passes
+        self.retaining_turns += backward.retaining_passes != self._retaining_passes
+        self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
 
     def discount(self, seconds: float) -> None:
         self._last += seconds

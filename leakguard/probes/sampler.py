@@ -26,6 +26,7 @@ _FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has s
 _ON_SUSPICION = 15  # the same for the heap, while something grows
 CHEAP_SECONDS = 300e-6
 _LONGEST_GAP = 2000
+_LEAST_GAP, _LEAST_GAP_SECONDS = 32, 1.0
 
 
 class Probe(Protocol):
@@ -117,9 +118,7 @@ class Sampler:
                     self.gone |= paced.names - found.keys()
                     paced.names = set(found)
                 paced.due = self._next_read(paced, batch, found)
-                # A stale point bends the slope of a short or growing curve.
-                cheap = CHEAP_SECONDS * (4 if paced is self._heap and (self._growing or batch < 64) else 1)
-                paced.drawable = 0 if paced.cost < cheap else batch + int(self._affordable_gap(paced) / 3)
+                paced.drawable = batch + self._gap_for_drawing(paced, batch, found)
         self.due = min((paced.due for paced in self._probes), default=batch + _LONGEST_GAP)
         return sample
 
@@ -164,13 +163,22 @@ class Sampler:
     def _affordable_gap(self, paced: _Paced) -> float:
         return paced.cost / (paced.share * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
 
+    def _gap_for_drawing(self, paced: _Paced, batch: int, found: Sample) -> int:
+        is_heap = paced is self._heap
+        in_detail = is_heap and (self._growing or batch < 64)  # a stale point bends a short or growing curve
+        if paced.cost >= CHEAP_SECONDS * (4 if in_detail else 1):
+            return int(self._affordable_gap(paced) / 3)
+        return 0 if in_detail or (found and not is_heap) else 4
+
     def _next_read(self, paced: _Paced, batch: int, found: Sample) -> int:
         gap = self._affordable_gap(paced)
         if paced is self._workers and "worker_memory" in found:
             gap = min(gap, self._worker_gap(batch, found["worker_memory"]))
         elif paced.cost < CHEAP_SECONDS or paced is self._heap:  # a short run needs samples too
             gap = min(gap, batch * max(1, paced.cost / CHEAP_SECONDS) / (12 if paced.signals else 8))
-        if gap < 1 and paced.share > _ON_SUSPICION * _SHARE:
+        if paced.share <= _ON_SUSPICION * _SHARE:  # no threshold; waking up costs more than the cheapest reads do
+            gap = max(gap, min(batch / 12, _LEAST_GAP, _LEAST_GAP_SECONDS / max(self._clock.step_seconds, 1e-6)))
+        elif gap < 1:
             return batch + 1
         # Powers of two fall on the same batches, so that most batches read nothing.
         stride = 1 << max(2, int(min(gap if found else 16, _LONGEST_GAP) * 1.4).bit_length() - 1)

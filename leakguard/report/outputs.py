@@ -16,10 +16,11 @@ from leakguard.finding import Finding
 from leakguard.probes.device import DeviceProbe
 from leakguard.report import record, tensorboard
 from leakguard.report.tensorboard import Board
-from leakguard.sample import Sample, scalars
+from leakguard.sample import SIGNALS, Sample, scalars
 from leakguard.version import __version__
 
 _RECORD_SECONDS = 2.0
+_STEPS_BETWEEN_REPEATS = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Outputs:
         self._told: set[int] = set()
         self._disk = Fuse("writing to the log folder", self._told)
         self._record_step = 0
-        self._axis, self._text_step = 0, -1
+        self._axis, self._whole_axis, self._text_step = 0, -_STEPS_BETWEEN_REPEATS, -1
+        self._last_drawn: Sample = {}
 
     @property
     def draws(self) -> bool:
@@ -69,9 +71,19 @@ class Outputs:
 
     def draw(self, sample: Sample, axis: int, prefix: str = "leakguard") -> None:
         self._axis = axis
+        if prefix == "leakguard":
+            sample = self._without_repeats(sample, axis)
         values = scalars(sample, prefix)
         for board, fuse in self._boards:
             fuse(board.scalars, values, axis)
+
+    def _without_repeats(self, sample: Sample, axis: int) -> Sample:
+        """When every step is drawn, a value that is no signal and has not changed is drawn only now and then."""
+        last, self._last_drawn = self._last_drawn, sample
+        if not 0 < axis - self._whole_axis < _STEPS_BETWEEN_REPEATS:
+            self._whole_axis = axis
+            return sample
+        return {name: value for name, value in sample.items() if name in SIGNALS or last.get(name) != value}
 
     def keep(self, sample: Sample, step: int, now: float, always: bool = False) -> None:
         """Put a sample in the record, unless it has just had one."""
