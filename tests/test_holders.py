@@ -117,7 +117,7 @@ HEALTHY = {
     "flushed_now_and_then": "batch = []\n---\nbatch.append(x)\nif step % 100 == 99:\n batch.clear()",
     "one_late_jump": "---\nif step == 230:\n table = torch.ones(2**22)",
     "self_referring_garbage": "---\nnode = types.SimpleNamespace(x=x.clone()); node.me = node",
-    "ordered_lru": "lru = collections.OrderedDict()\n---\nlru[step] = x\nwhile len(lru) > 400:\n lru.popitem(last=False)",
+    "ordered_lru": "od = collections.OrderedDict()\n---\nod[step] = x\nwhile len(od) > 400:\n od.popitem(last=False)",
     "reservoir": "pool = []\n---\nif len(pool) < 1000:\n pool.append(x)\nelse:\n pool[step % 1000] = x",
     "longer_inputs": "---\nextra = model(torch.randn(8 * step + 1, 32)).sum()",
 }
