@@ -2,7 +2,8 @@
 
 Each fit runs on one thread in a fresh fork, logs to TensorBoard, and alternates with its rivals. `hooks` is the
 CPU time a step spent inside callback hooks and around the autograd engine, less that of a fit with an empty
-callback. `fit` is the whole fit's CPU time against that fit, and is much noisier.
+callback. Each is taken against the rest of its own fit, since a shared machine's speed drifts between fits.
+`fit` is the whole fit's CPU time against the bare one's, and is much noisier.
 Exits 1 if a target is missed.
 """
 
@@ -58,11 +59,11 @@ def compare(work, rounds, with_peer=False):
     runs = [{name: forked(warm_fit, name, works[name]) for name in names} for _ in range(rounds)]
     step, results = statistics.median(run["bare"].fit for run in runs), {}
     for name in names[1:]:
-        hooks = statistics.median(run[name].hooks - run["bare"].hooks for run in runs)
+        share = statistics.median(run[name].share - run["bare"].share for run in runs)
         ratio = statistics.median(run[name].fit / run["bare"].fit for run in runs)
         whole = f"  fit x{ratio:.3f}" if with_peer else ""
-        print(f"  step {step * 1e3:5.1f} ms  {name:18} hooks {hooks * 1e6:5.0f} us ({hooks / step:.2%}){whole}")
-        results[name] = hooks / step, ratio
+        print(f"  step {step * 1e3:5.1f} ms  {name:18} hooks {share * step * 1e6:5.0f} us ({share:.2%}){whole}")
+        results[name] = share, ratio
     return results
 
 
@@ -73,18 +74,18 @@ def within(what, value, most, style):
 
 def healthy(rounds):
     """a healthy run at default settings"""
-    share, ratio = compare(Workload(), rounds or 3, with_peer=True)["LeakGuard"]
+    share, ratio = compare(Workload(), rounds, with_peer=True)["LeakGuard"]
     return within("share of a step", share, MOST_SHARE, ".2%") & within("whole fit", ratio, MOST_FIT_RATIO, ".3f")
 
 
 def every_step(rounds):
     """logging every step"""
-    results = compare(Workload(steps=500, log_every=1), rounds or 3, with_peer=True)
+    results = compare(Workload(steps=500, log_every=1), rounds, with_peer=True)
     return within("of the peer's cost", results["LeakGuard"][0] / results["DeviceStatsMonitor"][0], MOST_OF_PEER, ".2f")
 
 
 def share_of(most, work, rounds):
-    return within("share of a step", compare(work, rounds or 1)["LeakGuard"][0], most, ".2%")
+    return within("share of a step", compare(work, rounds)["LeakGuard"][0], most, ".2%")
 
 
 def large_graph(rounds):
@@ -139,7 +140,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--part", action="append", choices=PARTS, help="run only this part; may be repeated")
-    parser.add_argument("--rounds", type=int, help="fits of each kind (default: 3 beside the peer, else 1)")
+    parser.add_argument("--rounds", type=int, default=3, help="fits of each kind (default: 3)")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

@@ -38,6 +38,10 @@ class Cost:
     hooks: float
     fit: float
 
+    @property
+    def share(self):
+        return self.hooks / (self.fit - self.hooks)
+
 
 class Model(lightning.LightningModule):
     def __init__(self, work, restart_clocks):

@@ -22,9 +22,9 @@ from leakguard.probes.sampler import Probe, Sampler
 from leakguard.sample import MIB, SIGNALS, Room, Sample
 
 MAIN = "main"
-_KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "host_used", "worker_anon"}
+_KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon"}
 _SURGE = 64 * MIB
-_PARTS_SHARE = 0.0003  # of the step time
+_PARTS_SHARE = 0.0002  # of the step time
 _LEAST_STEP_SECONDS = 0.008
 _DEAR_SECONDS = 0.002
 _MOVED = MIB / 4
@@ -61,10 +61,8 @@ class Monitor:
     def measure_parts(self, in_any_case: bool = False) -> None:
         """Measure the parts of the next step, if that is affordable by now."""
         if in_any_case or self._clock.step >= self._next_parts:
-            self.parts = StepParts(self._in_use)
-            if (spent := self.parts.seconds) > _DEAR_SECONDS:  # a fragmented heap: make do with RSS
-                self.parts = StepParts(self.sampler.level)
-                self.parts.seconds += spent
+            fragmented = self.sampler.heap_seconds > _DEAR_SECONDS  # then RSS has to do
+            self.parts = StepParts(self.sampler.level if fragmented else self._in_use)
 
     def before_backward(self) -> None:
         if self.parts is not None:

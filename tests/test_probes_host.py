@@ -26,7 +26,7 @@ from leakguard.probes.heap import HeapProbe
 from leakguard.probes.host import BlocksProbe, FilesProbe, RssProbe
 from leakguard.probes.limits import LimitsProbe, file_ceiling, host_ceilings
 from leakguard.probes.workers import WorkersProbe
-from leakguard.sample import GIB, MIB, Ceiling
+from leakguard.sample import GIB, MIB, Ceiling, Room
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork"),
@@ -423,7 +423,7 @@ def test_the_tightest_ancestor_limits_an_unlimited_leaf(tmp_path):
     v2(tmp_path, "slurm/job", 8 * GIB, 3 * GIB)
     v2(tmp_path, "slurm/job/task", "max", GIB)
     assert host_ceilings(root)[:2] == [cgroup_limit(8, 3), Ceiling("RAM", 64 * GIB, 16 * GIB)]
-    assert LimitsProbe(root).read() == {"host_limit": 8 * GIB, "host_used": 3 * GIB}
+    assert LimitsProbe(root).read() == {"host_limit": 8 * GIB}
 
 
 def test_a_larger_but_fuller_ancestor_sets_the_headroom(tmp_path):
@@ -466,7 +466,7 @@ def test_v1_tells_a_container_the_limit_above_its_mount(tmp_path):
 def test_the_cgroup_is_located_once_but_its_limit_is_read_afresh(tmp_path):
     root = machine(tmp_path, "0::/", V2_MOUNT.format(top="/"))
     v2(tmp_path, "", "max", 3 * GIB)
-    assert LimitsProbe(root).read() == {"host_limit": 64 * GIB, "host_used": 16 * GIB}
+    assert LimitsProbe(root).read() == {"host_limit": 64 * GIB}
     (tmp_path / "proc/self/mountinfo").unlink()
     v2(tmp_path, "", 8 * GIB, 3 * GIB)
     assert cgroup_ceiling(root) == cgroup_limit(8, 3)
@@ -475,7 +475,8 @@ def test_the_cgroup_is_located_once_but_its_limit_is_read_afresh(tmp_path):
 def test_a_full_host_matters_more_than_a_roomy_cgroup(tmp_path):
     root = machine(tmp_path, "0::/", V2_MOUNT.format(top="/"), available_gib=1)
     v2(tmp_path, "", 8 * GIB, 3 * GIB)
-    assert LimitsProbe(root).read() == {"host_limit": 8 * GIB, "host_used": 63 * GIB}
+    assert LimitsProbe(root).read() == {"host_limit": 8 * GIB}
+    assert Room(host_ceilings(root)).headroom("host") == GIB
 
 
 def test_without_proc_the_limit_is_ram(tmp_path):

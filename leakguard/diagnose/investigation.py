@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from leakguard.detect.trend import Trend
 from leakguard.diagnose import garbage, held, unheld, workers
 from leakguard.diagnose.balance import LEAST_BYTES_PER_STEP, Balance
 from leakguard.diagnose.quiet import hands_off
@@ -102,7 +103,7 @@ class Investigation:
         elif (self._scan or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
             self._search_libraries()
             return None
-        elif schedule.census_is_due(now.trends) and schedule.can_pay:
+        elif schedule.census_is_due(self._to_explain(now)) and schedule.can_pay:
             self._census(now)
         leads = self._leads(now)
         if not deadline and self._begin_trace(leads):
@@ -121,13 +122,26 @@ class Investigation:
     def _conclude(self, now: Situation) -> list[Lead]:
         if self._trace is not None:
             self._end_trace(now)
-        elif self.is_open and (now.trends or any(map(held.matters, self.searcher.docket.growing()))):
+        elif self.is_open and self._has_questions(now):
             self._census(now)
         if doubted := _doubted(self._leads(now)):
             self._collect(doubted, now)
             if any(lead.target for lead in doubted):
                 self._census(now)
         return self._leads(now)
+
+    def _has_questions(self, now: Situation) -> bool:
+        """Whether a last census could change what is reported."""
+        if self._schedule.is_settled and not self._balance(now).is_open:
+            leads = self._leads(replace(now, closing=False))
+            if leads and all(lead.due for lead in leads):
+                return False
+        return bool(self._to_explain(now)) or any(map(held.matters, self.searcher.docket.growing()))
+
+    def _to_explain(self, now: Situation) -> dict[str, Trend]:
+        """No census sees into workers. One finds their loaders, once they have grown enough to be reported."""
+        wants_loaders = self.searcher.loaders is None and workers.may_matter(now)
+        return {name: trend for name, trend in now.trends.items() if name != "worker_memory" or wants_loaders}
 
     def _census(self, now: Situation) -> None:
         started, docket = time.thread_time(), self.searcher.docket
@@ -145,7 +159,7 @@ class Investigation:
         self._scan = Scan() if in_vain and self.searcher.strays.is_due(self._clock.step) else None
         unconfirmed = any(s.keeps_graphs or s.bytes_per_step >= LEAST_BYTES_PER_STEP for s in new)
         starting = self._schedule.censuses < 2 or (wide and self._wide_censuses <= _TO_ESTABLISH)
-        self._schedule.took_census(time.thread_time() - started, unconfirmed or starting)
+        self._schedule.took_census(time.thread_time() - started, unconfirmed or starting, not (new or unexplained))
         self._sampler.nodes.held = [
             HeldGraph(suspect.since, suspect.nodes_per_step, suspect.origin)
             for suspect in held.distinct_graphs(growing)

@@ -13,6 +13,8 @@ _CREDIT_SECONDS = 3.0  # the most that diagnosis saves up after that, from its s
 _EARNED_SHARE = 0.012
 _IDLE_SHARE = 0.003  # what censuses cost once the gaps between them have stopped growing
 _EPOCH_CENSUSES = 6
+_EPOCHS_TO_SETTLE = 3
+_SETTLED_STEPS = 100
 _EAGER_CENSUSES = 24
 
 
@@ -26,6 +28,7 @@ class Schedule:
         self._clock = clock
         self._gap = float(FIRST_GAP)
         self._epoch_censuses = 0
+        self._news_at = 0
         self._credit, self._credited_at = _FIRST_CREDIT_SECONDS, clock.now
 
     @property
@@ -39,6 +42,11 @@ class Schedule:
     def is_stale(self) -> bool:
         """Whether the last census is too old to be worth its memory."""
         return self.censuses > 0 and self._clock.step > self.last_census + max(200, 2 * self._gap)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether censuses have long found only the known holders."""
+        return self.last_census - self._news_at > _SETTLED_STEPS
 
     def pay(self, seconds: float) -> None:
         self._credit -= seconds
@@ -57,16 +65,26 @@ class Schedule:
                 self.soon()
         if not trends or step >= self.next_census:
             return bool(trends)
+        if self._clock.epoch_ends(self._news_at, self.last_census) >= _EPOCHS_TO_SETTLE:
+            return False
         # Growth by epochs shows only between censuses on either side of an epoch's end.
         crossed = step >= self.last_census + FIRST_GAP and self._clock.epoch_ends(self.last_census, step) > 0
         self._epoch_censuses += crossed
         return crossed and self._epoch_censuses <= _EPOCH_CENSUSES
 
-    def took_census(self, seconds: float, unconfirmed: bool) -> None:
-        """`unconfirmed`: something has grown once, and the next census will tell whether it goes on."""
+    def took_census(self, seconds: float, unconfirmed: bool, nothing_new: bool) -> None:
+        """`unconfirmed`: something has grown once, and the next census will tell whether it goes on.
+
+        `nothing_new`: the holders are those already known, and they account for the growth.
+        """
         self.censuses += 1
+        self.last_census = step = self._clock.step
+        if unconfirmed or not nothing_new:
+            self._news_at = step
         if unconfirmed:
             self._gap = FIRST_GAP if self.censuses < _EAGER_CENSUSES else max(FIRST_GAP, self._gap / 2)
-        self.last_census, self.next_census = self._clock.step, self._clock.step + int(self._gap)
-        longest = seconds / (_IDLE_SHARE * max(self._clock.step_seconds, 1e-4))
-        self._gap = min(self._gap * 1.5, max(100.0, longest))
+        longest = max(_SETTLED_STEPS, seconds / (_IDLE_SHARE * max(self._clock.step_seconds, 1e-4)))
+        if self.is_settled:  # also when a noisy signal has just looked like new growth
+            self._gap = min(step - self._news_at, longest)
+        self.next_census = step + int(self._gap)
+        self._gap = min(self._gap * 1.5, longest)

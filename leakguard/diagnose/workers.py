@@ -140,6 +140,12 @@ def _table(census: Census, parts: list[tuple[Path, Any, list[Statement]]]) -> Ca
     return Candidate(str(path), next(iter(made), None), next(iter(reads), None))
 
 
+def may_matter(now: Situation) -> bool:
+    """Workers always creep up a little, as the pages that they share with the parent become their own."""
+    trend = now.trends.get("worker_memory")
+    return trend is not None and trend.rise >= _LEAST_CACHED
+
+
 def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
     trend = now.trends.get("worker_memory")
     if trend is None or loaders is None:

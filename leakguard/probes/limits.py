@@ -55,20 +55,13 @@ def file_ceiling(open_files: float) -> Ceiling | None:
 
 
 class LimitsProbe:
-    """`host_limit`, the smaller of the cgroup limit and RAM, and `host_used` of the one with less headroom.
-
-    `host_used` counts every process under that limit: workers and other ranks too.
-    """
+    """`host_limit`, the smaller of the cgroup limit and RAM."""
 
     def __init__(self, root: str = "/") -> None:
         self._root = root
 
     def read(self) -> Sample:
-        ceilings = _physical_ceilings(self._root)
-        return {
-            "host_limit": min(ceiling.capacity for ceiling in ceilings),
-            "host_used": min(ceilings, key=lambda ceiling: ceiling.headroom).used,
-        }
+        return {"host_limit": min(ceiling.capacity for ceiling in _physical_ceilings(self._root))}
 
     def absent(self) -> dict[str, str]:
         return {}

@@ -26,7 +26,8 @@ _FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has s
 _ON_SUSPICION = 15  # the same for the heap, while something grows
 CHEAP_SECONDS = 300e-6
 _LONGEST_GAP = 2000
-_LEAST_GAP, _LEAST_GAP_SECONDS = 32, 1.0
+_LEAST_GAP, _LEAST_GAP_SECONDS = 64, 1.0
+_WORKER_GAP = 16
 
 
 class Probe(Protocol):
@@ -57,6 +58,8 @@ class _Paced:
     due: int = 0
     drawable: int = 0
     """The batch from which drawing it is worth a read before it is due."""
+    wakes: bool = True
+    """Whether it is worth a wake-up of its own, which costs more than a cheap read. If not, it waits for another's."""
     last_cost: float = 0.0
     names: set[str] = field(default_factory=set)
     """Those in its last reading."""
@@ -81,15 +84,18 @@ class Sampler:
         self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
         self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
+        self._workers.due = self._workers.drawable = _WORKER_GAP
+        self._limits = _Paced("the limits probe", limits.LimitsProbe(), (), share=_SHARE / 10)
+        self._files = _Paced("the open-file probe", FilesProbe(), ("open_files",))
         self._probes = [
             _Paced("the RSS probe", self.rss, ("host_rss",)),
             self._heap,
             _Paced("the device probe", self.device, (*(s for s in SIGNALS if s.startswith("device")), "host_pinned")),
             _Paced("the node count", self.nodes, ("autograd_nodes",)),
-            _Paced("the open-file probe", FilesProbe(), ("open_files",)),
+            self._files,
             _Paced("the Python object probe", BlocksProbe(), ()),
             _Paced("the hook count", HooksProbe(), ()),
-            _Paced("the limits probe", limits.LimitsProbe(), ()),
+            self._limits,
             _Paced("NVML", self.nvml, ("device_driver",)),
             self._workers,
         ]
@@ -117,9 +123,10 @@ class Sampler:
                 if len(found) != len(paced.names):
                     self.gone |= paced.names - found.keys()
                     paced.names = set(found)
+                paced.wakes = bool(found and paced.signals)
                 paced.due = self._next_read(paced, batch, found)
                 paced.drawable = batch + self._gap_for_drawing(paced, batch, found)
-        self.due = min((paced.due for paced in self._probes), default=batch + _LONGEST_GAP)
+        self.due = min((paced.due for paced in self._probes if paced.wakes), default=batch + _LEAST_GAP)
         return sample
 
     def suspect(self, growing: bool) -> None:
@@ -128,6 +135,11 @@ class Sampler:
         if share > self._heap.share:
             self.due = self._heap.due = 0
         self._heap.share, self._growing = share, growing
+
+    @property
+    def heap_seconds(self) -> float:
+        """What a read of the heap costs."""
+        return self._heap.cost
 
     def level(self) -> tuple[float, float]:
         """Host and device bytes in use, by the cheapest reads."""
@@ -168,13 +180,14 @@ class Sampler:
         in_detail = is_heap and (self._growing or batch < 64)  # a stale point bends a short or growing curve
         if paced.cost >= CHEAP_SECONDS * (4 if in_detail else 1):
             return int(self._affordable_gap(paced) / 3)
-        return 0 if in_detail or (found and not is_heap) else 4
+        return 0 if in_detail or (found and not is_heap and paced is not self._files) else 8
 
     def _next_read(self, paced: _Paced, batch: int, found: Sample) -> int:
         gap = self._affordable_gap(paced)
         if paced is self._workers and "worker_memory" in found:
             gap = min(gap, self._worker_gap(batch, found["worker_memory"]))
-        elif paced.cost < CHEAP_SECONDS or paced is self._heap:  # a short run needs samples too
+        elif paced is self._heap or (paced.cost < CHEAP_SECONDS and paced is not self._limits):
+            # A short run needs samples too.
             gap = min(gap, batch * max(1, paced.cost / CHEAP_SECONDS) / (12 if paced.signals else 8))
         if paced.share <= _ON_SUSPICION * _SHARE:  # no threshold; waking up costs more than the cheapest reads do
             gap = max(gap, min(batch / 12, _LEAST_GAP, _LEAST_GAP_SECONDS / max(self._clock.step_seconds, 1e-6)))
@@ -182,11 +195,11 @@ class Sampler:
             return batch + 1
         # Powers of two fall on the same batches, so that most batches read nothing.
         stride = 1 << max(2, int(min(gap if found else 16, _LONGEST_GAP) * 1.4).bit_length() - 1)
-        return (batch // stride + 1) * stride
+        return ((batch + stride // 2) // stride + 1) * stride  # a read for drawing stands in for one that was near
 
     def _worker_gap(self, batch: int, memory: float) -> float:
         """Workers are dear to read and nothing else shows them, so they are read early, and often while they grow."""
         first, last, before = self._workers_seen or (batch, batch, memory)
         self._workers_seen = first, batch, memory
         rising = memory - before > 32 * KIB * (batch - last)
-        return max(16, (batch - first) * (0.25 if rising else 2))
+        return max(_WORKER_GAP, (batch - first) * (0.25 if rising else 2))

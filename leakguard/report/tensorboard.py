@@ -85,6 +85,7 @@ class WriterBoard:
     def __init__(self, writer: Any, owned: bool = False) -> None:
         self._writer, self._owned = writer, owned
         self._is_plain = _is_plain(writer)
+        self._kept: tuple[Any, RecordWriter] | None = None  # the writer's records, and ours on the same file
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         if not self._write(_scalar_summary(values), step):
@@ -99,6 +100,7 @@ class WriterBoard:
                 self._writer.flush()
 
     def close(self) -> None:
+        self._let_go()
         with self._sparing_the_user():
             if self._owned:
                 self._writer.close()
@@ -112,9 +114,25 @@ class WriterBoard:
             records = self._writer.file_writer.event_writer._async_writer._writer
         except AttributeError:  # closed, and the next `add_scalar` opens it again
             return False
+        records = self._kept_open(records)
         records.write(_event(bundle, step))
         records.flush()
         return True
+
+    def _kept_open(self, records: Any) -> Any:
+        """Without TensorFlow, the writer reopens its file to append each event. Appending beside it is as safe."""
+        if self._kept is None or self._kept[0] is not records:
+            self._let_go()
+            file = records._writer
+            if type(getattr(file, "fs", None)).__name__ != "LocalFileSystem" or not file.write_started:
+                return records
+            self._kept = records, RecordWriter(open(file.filename, "ab", buffering=0))  # noqa: SIM115
+        return self._kept[1]
+
+    def _let_go(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            kept[1].close()
 
     @contextlib.contextmanager
     def _sparing_the_user(self) -> Iterator[None]:
