@@ -24,7 +24,7 @@ from leakguard.sample import MIB, SIGNALS, Room, Sample
 MAIN = "main"
 _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon"}
 _SURGE = 64 * MIB
-_PARTS_SHARE = 0.0002  # of the step time
+_PARTS_SHARE = 0.0001  # of the step time
 _LEAST_STEP_SECONDS = 0.008
 _DEAR_SECONDS = 0.002
 _MOVED = MIB / 4
@@ -61,7 +61,7 @@ class Monitor:
     def measure_parts(self, in_any_case: bool = False) -> None:
         """Measure the parts of the next step, if that is affordable by now."""
         if in_any_case or self._clock.step >= self._next_parts:
-            fragmented = self.sampler.heap_seconds > _DEAR_SECONDS  # then RSS has to do
+            fragmented = self.sampler.heap_seconds > _DEAR_SECONDS / (1 if in_any_case else 2)  # then RSS has to do
             self.parts = StepParts(self.sampler.level if fragmented else self._in_use)
 
     def before_backward(self) -> None:
@@ -128,7 +128,9 @@ class Monitor:
             return {}
         added, step = parts.finish(), self._clock.step
         affordable = parts.seconds / (_PARTS_SHARE * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
-        self._next_parts = step + int(min(affordable, step * parts.seconds / _DEAR_SECONDS))  # sooner in a short run
+        # Sooner in a short run, and more so while memory rises.
+        early = step * parts.seconds / _DEAR_SECONDS * (1 if self._heap_rose else 4)
+        self._next_parts = step + int(min(affordable, early))
         return added
 
     def _remember(self, sample: Sample) -> None:

@@ -205,13 +205,13 @@ def test_workers_that_die_at_any_moment_of_a_read_are_no_fault(tmp_path):
     procfs.read_file, often = dying_read, {"worker_memory": {"limit": "90%"}}
     try:
         with told() as messages:
-            guard = run("loop", Model(replace_the_dead), 200, tmp_path, thresholds=often)
+            guard = run("loop", Model(replace_the_dead), 1000, tmp_path, thresholds=often)
     finally:
         for child in children.values():
             child.kill()
     assert len(reads) > 12
     assert (messages, guard.findings) == ([], [])
-    assert 200 in curves(tmp_path)[RSS]
+    assert 1000 in curves(tmp_path)[RSS]
 
 
 UNDER_JEMALLOC = """

@@ -23,7 +23,7 @@ class Floor(NamedTuple):
 
 FLOORS = {
     "host_heap": Floor(0.5 * KIB, 48 * KIB, steady=True),
-    "python_blocks": Floor(0.5 * KIB / BYTES_PER_BLOCK, 1000),
+    "python_blocks": Floor(0.5 * KIB / BYTES_PER_BLOCK, 2000),
     "host_anon": Floor(16 * KIB, 8 * MIB),
     "host_rss": Floor(64 * KIB, 16 * MIB),
     "host_pinned": Floor(KIB, MIB),

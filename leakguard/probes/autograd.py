@@ -15,7 +15,7 @@ from leakguard.probes.clock import Clock
 from leakguard.sample import Sample
 from leakguard.torch_private import nodes_created
 
-_SHARE_OF_TIME = 0.0005
+_SHARE_OF_TIME = 0.0003
 _SETTLE_STEPS = 2  # a loop's `loss` variable keeps its graph until the next step replaces it
 _MOST_AUDITS = 48
 _MOST_PASSES = 8

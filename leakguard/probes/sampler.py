@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Collection
@@ -27,7 +28,7 @@ _ON_SUSPICION = 15  # the same for the heap, while something grows
 CHEAP_SECONDS = 300e-6
 _LONGEST_GAP = 2000
 _LEAST_GAP, _LEAST_GAP_SECONDS = 64, 1.0
-_WORKER_GAP = 16
+_DEAR_GAP = 16  # the least, for a read that takes milliseconds
 
 
 class Probe(Protocol):
@@ -72,6 +73,13 @@ class _Paced:
         return sample
 
 
+def _early_gap(paced: _Paced, batch: int) -> float:
+    """A short run needs samples too: the gap is at most a share of its length, the larger the dearer the read."""
+    dearness = paced.cost / CHEAP_SECONDS
+    gap = batch * max(1, dearness) / 12 if paced.signals else batch * max(1, 2 * dearness) / 8
+    return gap if dearness < 3 else max(gap, _DEAR_GAP)
+
+
 class Sampler:
     def __init__(self, clock: Clock, with_thresholds: Collection[str] = ()) -> None:
         self.rss, self.heap, self.device, self.nodes = RssProbe(), HeapProbe(), DeviceProbe(), NodeCounter(clock)
@@ -84,7 +92,8 @@ class Sampler:
         self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
         self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
-        self._workers.due = self._workers.drawable = _WORKER_GAP
+        self._workers.due, self._workers.drawable = 2 * _DEAR_GAP, _DEAR_GAP  # so first when the warm-up ends
+        self._workers.last_cost = math.inf  # a slow first read is no hiccup
         self._limits = _Paced("the limits probe", limits.LimitsProbe(), (), share=_SHARE / 10)
         self._files = _Paced("the open-file probe", FilesProbe(), ("open_files",))
         self._probes = [
@@ -179,16 +188,15 @@ class Sampler:
         is_heap = paced is self._heap
         in_detail = is_heap and (self._growing or batch < 64)  # a stale point bends a short or growing curve
         if paced.cost >= CHEAP_SECONDS * (4 if in_detail else 1):
-            return int(self._affordable_gap(paced) / 3)
+            return int(self._affordable_gap(paced) / (1 if paced is self._workers else 3))
         return 0 if in_detail or (found and not is_heap and paced is not self._files) else 8
 
     def _next_read(self, paced: _Paced, batch: int, found: Sample) -> int:
         gap = self._affordable_gap(paced)
         if paced is self._workers and "worker_memory" in found:
             gap = min(gap, self._worker_gap(batch, found["worker_memory"]))
-        elif paced is self._heap or (paced.cost < CHEAP_SECONDS and paced is not self._limits):
-            # A short run needs samples too.
-            gap = min(gap, batch * max(1, paced.cost / CHEAP_SECONDS) / (12 if paced.signals else 8))
+        elif paced is not self._limits:
+            gap = min(gap, _early_gap(paced, batch))
         if paced.share <= _ON_SUSPICION * _SHARE:  # no threshold; waking up costs more than the cheapest reads do
             gap = max(gap, min(batch / 12, _LEAST_GAP, _LEAST_GAP_SECONDS / max(self._clock.step_seconds, 1e-6)))
         elif gap < 1:
@@ -201,5 +209,5 @@ class Sampler:
         """Workers are dear to read and nothing else shows them, so they are read early, and often while they grow."""
         first, last, before = self._workers_seen or (batch, batch, memory)
         self._workers_seen = first, batch, memory
-        rising = memory - before > 32 * KIB * (batch - last)
-        return max(_WORKER_GAP, (batch - first) * (0.25 if rising else 2))
+        rising = memory - before > 48 * KIB * (batch - last)
+        return max(_DEAR_GAP, (batch - first) / 4) if rising else 3 * max(_DEAR_GAP, batch - first)

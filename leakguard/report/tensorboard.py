@@ -75,6 +75,24 @@ def _is_plain(writer: Any) -> bool:
     return is_torch and not is_remote(str(writer.log_dir))
 
 
+class _Appender:
+    """Without TensorFlow, a writer reopens its file to append each event. This does the same in half the time."""
+
+    def __init__(self, path: str | bytes) -> None:
+        self._path = path
+
+    def write(self, data: bytes) -> None:
+        fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        try:
+            while data:
+                data = data[os.write(fd, data) :]
+        finally:
+            os.close(fd)
+
+    def flush(self) -> None:
+        pass
+
+
 class WriterBoard:
     """Draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own.
 
@@ -85,7 +103,6 @@ class WriterBoard:
     def __init__(self, writer: Any, owned: bool = False) -> None:
         self._writer, self._owned = writer, owned
         self._is_plain = _is_plain(writer)
-        self._kept: tuple[Any, RecordWriter] | None = None  # the writer's records, and ours on the same file
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         if not self._write(_scalar_summary(values), step):
@@ -100,7 +117,6 @@ class WriterBoard:
                 self._writer.flush()
 
     def close(self) -> None:
-        self._let_go()
         with self._sparing_the_user():
             if self._owned:
                 self._writer.close()
@@ -114,25 +130,12 @@ class WriterBoard:
             records = self._writer.file_writer.event_writer._async_writer._writer
         except AttributeError:  # closed, and the next `add_scalar` opens it again
             return False
-        records = self._kept_open(records)
+        file = records._writer
+        if type(getattr(file, "fs", None)).__name__ == "LocalFileSystem" and file.write_started:
+            records = RecordWriter(_Appender(file.filename))
         records.write(_event(bundle, step))
         records.flush()
         return True
-
-    def _kept_open(self, records: Any) -> Any:
-        """Without TensorFlow, the writer reopens its file to append each event. Appending beside it is as safe."""
-        if self._kept is None or self._kept[0] is not records:
-            self._let_go()
-            file = records._writer
-            if type(getattr(file, "fs", None)).__name__ != "LocalFileSystem" or not file.write_started:
-                return records
-            self._kept = records, RecordWriter(open(file.filename, "ab", buffering=0))  # noqa: SIM115
-        return self._kept[1]
-
-    def _let_go(self) -> None:
-        kept, self._kept = self._kept, None
-        if kept is not None:
-            kept[1].close()
 
     @contextlib.contextmanager
     def _sparing_the_user(self) -> Iterator[None]:
