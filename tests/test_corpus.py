@@ -37,6 +37,7 @@ HEALTHY = [
     "epoch_outputs_cleared",
     "first_epoch_cache",
     "long_graph_then_backward",
+    "persistent_worker_caches_small_set",
     "progressive_resizing",
     "replay_buffer_fill",
     "truncated_bptt",

@@ -151,7 +151,8 @@ def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
     if trend is None or loaders is None:
         return []
     rates = {"workers": trend.rate}
-    due = now.has_gone_on(Growth("worker_memory", trend.since, now.clock.step, trend.evenness, rates))
+    # Workers are read seldom, and nothing is known of them since the last read.
+    due = now.has_gone_on(Growth("worker_memory", trend.since, trend.since + trend.steps, trend.evenness, rates))
     allocates = now.rate("worker_anon", trend.since) > 0.5 * trend.rate
     candidate = loaders.store if allocates else loaders.table
     if not allocates:
@@ -173,6 +174,8 @@ def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
             )
         elif not loaders.persistent and (left := now.clock.steps_left_in_epoch()) is not None and now.closing:
             due = due and not (now.clock.epoch_began and now.fits(rates, left))
+    if allocates and not now.closing:  # a cache that has just filled up still shows as a trend
+        due = due and now.rate("worker_memory", now.history["worker_memory"].steps[-2]) > 0.15 * trend.rate
     holder = candidate.holder if candidate else None
     finding = Finding(
         "worker-growth",

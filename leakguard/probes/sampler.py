@@ -89,7 +89,8 @@ class Sampler:
         self.gone: set[str] = set()
         """Names that a probe has stopped giving. The reader clears it."""
         self._clock, self._growing = clock, False
-        self._workers_seen: tuple[int, int, float] | None = None  # first batch, last batch, memory then
+        # The batches of the first read, the latest rise and the latest read, and the memory then.
+        self._workers_seen: tuple[int, int, int, float] | None = None
         self._heap = _Paced("the heap probe", self.heap, ("host_heap",))
         self._workers = _Paced("the worker probe", WorkersProbe(), ("worker_memory",), share=3 * _SHARE)
         self._workers.due, self._workers.drawable = 2 * _DEAR_GAP, _DEAR_GAP  # so first when the warm-up ends
@@ -207,7 +208,7 @@ class Sampler:
 
     def _worker_gap(self, batch: int, memory: float) -> float:
         """Workers are dear to read and nothing else shows them, so they are read early, and often while they grow."""
-        first, last, before = self._workers_seen or (batch, batch, memory)
-        self._workers_seen = first, batch, memory
+        first, rose, last, before = self._workers_seen or (batch, batch, batch, memory)
         rising = memory - before > 48 * KIB * (batch - last)
-        return max(_DEAR_GAP, (batch - first) / 4) if rising else 3 * max(_DEAR_GAP, batch - first)
+        self._workers_seen = first, batch if rising else rose, batch, memory
+        return max(_DEAR_GAP, (batch - first) / 4) if rising else 3 * max(_DEAR_GAP, batch - rose)
