@@ -1,5 +1,7 @@
 import sys
+import types
 
+import pytest
 import torch
 
 from leakguard.diagnose.usercode import is_user_file
@@ -19,3 +21,10 @@ def test_a_checkout_of_a_framework_is_no_user_code_but_its_examples_are(tmp_path
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     assert not is_user_file(str(tmp_path / "torch" / "nn.py"))
     assert is_user_file(str(tmp_path / "examples" / "train.py"))
+
+
+@pytest.mark.parametrize(("program", "is_users"), [("-c", True), ("ipykernel_launcher.py", False)])
+def test_generated_code_is_the_users_only_under_python_dash_c(program, is_users, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # with no file, as in a notebook
+    monkeypatch.setattr(sys, "argv", [program])
+    assert is_user_file.__wrapped__("<string>") == is_users

@@ -129,6 +129,12 @@ class Tracer:
                 self._enter(code.co_filename, number)
             return None
 
+        def on_start(code: CodeType, offset: int) -> object:
+            """Python 3.13 gives no line event for a warm function whose body is on its first line."""
+            if not is_user_file(code.co_filename) or len({line for *_, line in code.co_lines() if line}) > 1:
+                return _monitoring.DISABLE
+            return on_line(code, code.co_firstlineno)
+
         def on_unwind(code: CodeType, offset: int, value: object) -> None:
             if self._running and is_user_file(code.co_filename) and threading.get_ident() == self._thread:
                 self._leave(next(frame for frame in stack(sys._getframe(1)) if frame.f_code is code))
@@ -138,7 +144,7 @@ class Tracer:
             return None if is_user_file(code.co_filename) else _monitoring.DISABLE
 
         _monitoring.use_tool_id(self._tool, "leakguard")
-        for event, callback in zip(_events(), (on_line, on_return, on_return, on_unwind), strict=True):
+        for event, callback in zip(_events(), (on_start, on_line, on_return, on_return, on_unwind), strict=True):
             _monitoring.register_callback(self._tool, event, torch.compiler.disable(callback))
         _monitoring.set_events(self._tool, sum(_events()))
         return True
@@ -146,7 +152,7 @@ class Tracer:
 
 def _events() -> tuple[int, ...]:
     events = _monitoring.events
-    return events.LINE, events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND
+    return events.PY_START, events.LINE, events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND
 
 
 def _stop_in_child() -> None:

@@ -30,7 +30,7 @@ def adopt_package(module_name: object) -> None:
 @functools.lru_cache(maxsize=8192)
 def is_user_file(file: str) -> bool:
     if file == "<string>":  # generated code, unless the program itself came from `python -c`
-        return "__file__" not in module_globals(sys.modules.get("__main__"))
+        return sys.argv[:1] == ["-c"] and "__file__" not in module_globals(sys.modules.get("__main__"))
     if file.startswith("<"):
         return file.startswith(("<stdin>", "<ipython", "<python-input"))
     if file.startswith(tuple(_adopted)):
