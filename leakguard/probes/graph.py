@@ -61,7 +61,6 @@ class Visit:
     parent_number: int | None
     """Of the node through which it was first met. The visit itself would make a cycle that holds nodes."""
     children: list[Visit] = field(default_factory=list)
-    expanded: bool = False
     feeds_leaf: bool = False
 
     def saved(self) -> tuple[bool, list[torch.Tensor]]:
@@ -139,7 +138,6 @@ class Walk:
         self._closed = whole and not self.cut_short and not self._met_older and self.touched <= MOST_CLOSED
 
     def _expand(self, visit: Visit) -> None:
-        visit.expanded = True
         for node, _ in visit.node.next_functions:
             if node is None:
                 continue
