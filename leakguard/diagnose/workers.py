@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from leakguard.detect.trend import FLOORS, find_trend
 from leakguard.diagnose import bounds, edges, source
 from leakguard.diagnose.census import Census
 from leakguard.diagnose.layout import LRU_CACHE, Kind, Layouts
@@ -151,9 +152,12 @@ def leads(loaders: Loaders | None, now: Situation) -> list[Lead]:
     if trend is None or loaders is None:
         return []
     rates = {"workers": trend.rate}
+    allocates = now.rate("worker_anon", trend.since) > 0.5 * trend.rate
+    # A worker's first full collection copies many shared pages at once. That bends this curve, but not the anonymous.
+    if allocates and (anon := find_trend(now.history["worker_anon"], FLOORS["worker_memory"])):
+        trend = replace(trend, evenness=max(trend.evenness, anon.evenness))
     # Workers are read seldom, and nothing is known of them since the last read.
     due = now.has_gone_on(Growth("worker_memory", trend.since, trend.since + trend.steps, trend.evenness, rates))
-    allocates = now.rate("worker_anon", trend.since) > 0.5 * trend.rate
     candidate = loaders.store if allocates else loaders.table
     if not allocates:
         title = "each DataLoader worker is making its own copy of the dataset's Python objects, just by reading them"
