@@ -25,7 +25,6 @@ MAIN = "main"
 _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon"}
 _SURGE = 64 * MIB
 _PARTS_SHARE = 0.0001  # of the step time
-_LEAST_STEP_SECONDS = 0.008
 _DEAR_SECONDS = 0.002
 _MOVED = MIB / 4
 _FRESH_SECONDS, _FRESH_SHARE = 0.5, 0.005  # for reads that are only drawn: at first, and then of the run's time
@@ -127,7 +126,7 @@ class Monitor:
         if parts is None:
             return {}
         added, step = parts.finish(), self._clock.step
-        affordable = parts.seconds / (_PARTS_SHARE * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+        affordable = self._clock.steps_to_pay(parts.seconds, _PARTS_SHARE)
         # Sooner in a short run, and more so while memory rises.
         early = step * parts.seconds / _DEAR_SECONDS * (1 if self._heap_rose else 4)
         self._next_parts = step + int(min(affordable, early))

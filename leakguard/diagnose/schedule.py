@@ -83,7 +83,7 @@ class Schedule:
             self._news_at = step
         if unconfirmed:
             self._gap = FIRST_GAP if self.censuses < _EAGER_CENSUSES else max(FIRST_GAP, self._gap / 2)
-        longest = max(_SETTLED_STEPS, seconds / (_IDLE_SHARE * max(self._clock.step_seconds, 1e-4)))
+        longest = max(_SETTLED_STEPS, self._clock.steps_to_pay(seconds, _IDLE_SHARE, least_step=1e-4))
         if self.is_settled:  # also when a noisy signal has just looked like new growth
             self._gap = min(step - self._news_at, longest)
         self.next_census = step + int(self._gap)

@@ -88,7 +88,7 @@ class Treatment:
         self._freed += self._on_objects(thorough) + self._on_allocators(thorough)
         self._last_pass = step
         self._levels.add(step, self._level())
-        gap = (time.thread_time() - started) / (_SHARE * max(self._clock.step_seconds, 1e-4))
+        gap = self._clock.steps_to_pay(time.thread_time() - started, _SHARE, least_step=1e-4)
         gap = int(max(1, min(gap, NEVER if steps_to_oom is None else steps_to_oom / 8)))
         if thorough:
             self._thorough_due = step + max(2 * _LONGEST_GAP, gap)

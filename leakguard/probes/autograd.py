@@ -119,7 +119,7 @@ class NodeCounter:
     def _plan_next_audit(self) -> None:
         """Audit often just after marks begin to survive, and ever more rarely while nothing changes."""
         latest = self._audits[-1]
-        affordable = min(500.0, max(24.0, self._cost / (_SHARE_OF_TIME * max(self._clock.step_seconds, 1e-3))))
+        affordable = min(500.0, max(24.0, self._clock.steps_to_pay(self._cost, _SHARE_OF_TIME, least_step=1e-3)))
         if latest.survivors():
             self._leaking_since = self._leaking_since or latest.turn
             gap = (self._turn - self._leaking_since) / 4

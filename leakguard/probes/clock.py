@@ -12,6 +12,7 @@ from leakguard.torch_private import nodes_created
 NEVER = 2**62
 """As a step."""
 _STEPS_REMEMBERED = 2048
+_LEAST_STEP_SECONDS = 0.008  # faster steps are paced as if they took this long, or they would hardly be sampled
 
 
 class Clock:
@@ -40,6 +41,10 @@ class Clock:
         self.turns += backward.passes != self._passes
         self.retaining_turns += backward.retaining_passes != self._retaining_passes
         self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
+
+    def steps_to_pay(self, seconds: float, share: float, least_step: float = _LEAST_STEP_SECONDS) -> float:
+        """The steps over which work that takes `seconds` comes to `share` of the time."""
+        return seconds / (share * max(self.step_seconds, least_step))
 
     def discount(self, seconds: float) -> None:
         self._last += seconds

@@ -22,7 +22,6 @@ from leakguard.probes.workers import WorkersProbe
 from leakguard.sample import BYTES_PER_BLOCK, KIB, SIGNALS, Room, Sample
 
 _SHARE = 0.0002  # of the step time, for each probe
-_LEAST_STEP_SECONDS = 0.008  # faster steps are paced as if they took this long, or they would hardly be sampled
 _FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has set a threshold on it
 _ON_SUSPICION = 15  # the same for the heap, while something grows
 CHEAP_SECONDS = 300e-6
@@ -183,7 +182,7 @@ class Sampler:
             alerts.log.debug("closing %s failed", paced.name, exc_info=error)
 
     def _affordable_gap(self, paced: _Paced) -> float:
-        return paced.cost / (paced.share * max(self._clock.step_seconds, _LEAST_STEP_SECONDS))
+        return self._clock.steps_to_pay(paced.cost, paced.share)
 
     def _gap_for_drawing(self, paced: _Paced, batch: int, found: Sample) -> int:
         is_heap = paced is self._heap
