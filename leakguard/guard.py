@@ -17,7 +17,7 @@ from leakguard.errors import LeakError
 from leakguard.finding import Finding
 from leakguard.monitor import MAIN, Monitor
 from leakguard.probes import backward
-from leakguard.probes.clock import Clock
+from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.device import is_out_of_memory
 from leakguard.report.outputs import Destination, Outputs
 from leakguard.report.snapshot import Snapshots
@@ -87,11 +87,11 @@ class Guard:
 
     def step(self, axis: int | None = None, draws_next: bool = False) -> None:
         """A batch has ended. `axis` is where to draw it, if it is to be drawn."""
-        clock = self.clock
+        clock, now = self.clock, time.perf_counter()
         # A training step leaves the processor's caches cold, so every call saved here counts.
-        is_idle = axis is None and not draws_next and clock.step + 1 < self._next_work
-        if is_idle and time.perf_counter() < self._outputs.record_due:
-            clock.tick()
+        is_idle = axis is None and clock.step + 1 < self._next_work and now < self._outputs.record_due
+        if is_idle and not (draws_next and clock.step + 1 >= self._monitor.parts_due):
+            clock.tick(now)
             return
         self._next_work = 0
         self._whole(self._step, axis, draws_next)
@@ -143,9 +143,13 @@ class Guard:
             finally:
                 self._close(why)
 
+    @property
+    def _is_busy(self) -> bool:
+        return self._investigation.is_open or self._responder.is_waiting or bool(self._announcer.findings)
+
     def _step(self, axis: int | None, draws_next: bool) -> None:
         clock, monitor, outputs = self.clock, self._monitor, self._outputs
-        clock.tick()
+        clock.tick(time.perf_counter())
         step = clock.step
         if step == 1 or step % self.config.sync_every == 0:
             self._keep_in_touch()
@@ -153,7 +157,7 @@ class Guard:
         keeps = draws or clock.now >= outputs.record_due
         _, crossings = monitor.sample(MAIN, keeps)
         if step == self._onset.due:
-            self._onset.add(monitor.sampler.level)
+            self._onset.add(monitor.sampler.level_reader())
         if keeps:
             self._publish(axis)
         for crossing in crossings:
@@ -176,12 +180,13 @@ class Guard:
     def _next_due(self) -> int:
         """The first step at which more than counting may be needed."""
         announcer, responder, step = self._announcer, self._responder, self.clock.step
-        dues = self._monitor.plan(), self._onset.due, self._next_look, self._investigation.due, responder.treatment_due
+        look = self._next_look if self._is_busy else NEVER  # else it has nothing new to see before the next sample
+        dues = self._monitor.plan(), self._onset.due, look, self._investigation.due, responder.treatment_due
         if announcer.wants_to_end or announcer.ending or responder.is_waiting:
             return 0
         every = self.config.sync_every
         if announcer.peers is None and step > 5 * every:  # a process group seldom starts this late
-            every *= 8
+            every *= 32
         return min(*dues, (step // every + 1) * every)
 
     def _side_step(self, phase: str) -> None:
@@ -208,8 +213,7 @@ class Guard:
     def _look(self, closing: bool = False) -> None:
         started, step = time.perf_counter(), self.clock.step
         investigation, responder = self._investigation, self._responder
-        busy = investigation.is_open or responder.is_waiting or bool(self._announcer.findings)
-        now = self._monitor.situation(closing, in_any_case=busy)
+        now = self._monitor.situation(closing, in_any_case=(busy := self._is_busy))
         self._next_look = step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
         if not (now.trends or busy):
             return

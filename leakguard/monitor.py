@@ -12,13 +12,15 @@ from typing import Any
 
 from leakguard.alerts import Fuse, log
 from leakguard.config import Config
+from leakguard.detect.calm import Calm
 from leakguard.detect.series import Series
 from leakguard.detect.thresholds import Crossing, Thresholds
 from leakguard.detect.trend import FLOORS, find_trends
 from leakguard.diagnose.situation import Situation
 from leakguard.probes.clock import NEVER, Clock
+from leakguard.probes.pacing import Probe
 from leakguard.probes.parts import StepParts
-from leakguard.probes.sampler import Probe, Sampler
+from leakguard.probes.sampler import Sampler
 from leakguard.sample import MIB, SIGNALS, Room, Sample
 
 MAIN = "main"
@@ -38,12 +40,14 @@ class Monitor:
         self.attentive = True
         self.surged = False
         """Memory has risen so far since the last look that the next should not wait."""
-        self._clock, self._warmup = clock, config.warmup_steps
+        self.parts_due = 0
+        """The step from which measuring the parts of the next is affordable."""
+        self._clock, self._warmup, self._calm = clock, config.warmup_steps, Calm()
         self._thresholds = Thresholds(config.thresholds, self.sampler.capacity) if config.thresholds else None
         self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._own: Sample = {}
         self._side_batches: dict[str, int] = defaultdict(int)
-        self._side_total = self._next_parts = 0
+        self._side_total = 0
         self._level_at_look = self._anon_at_heap = math.inf
         self._heap_rose, self._fresh_seconds, self._began = False, 0.0, clock.now
         self._backward = Fuse("the node count")
@@ -54,14 +58,12 @@ class Monitor:
         self.attentive = self.parts is not None or audit <= self._clock.step
         if self.attentive or self.surged:
             return 0
-        due = min(audit, self.sampler.due - self._side_total)
-        return min(due, self._warmup) if self._clock.step < self._warmup else due
+        return min(audit, self._warmup if self._clock.step < self._warmup else self.sampler.due - self._side_total)
 
     def measure_parts(self, in_any_case: bool = False) -> None:
         """Measure the parts of the next step, if that is affordable by now."""
-        if in_any_case or self._clock.step >= self._next_parts:
-            fragmented = self.sampler.heap_seconds > _DEAR_SECONDS / (1 if in_any_case else 2)  # then RSS has to do
-            self.parts = StepParts(self.sampler.level if fragmented else self._in_use)
+        if in_any_case or self._clock.step >= self.parts_due:
+            self.parts = StepParts(self.sampler.level_reader(_DEAR_SECONDS if in_any_case else _DEAR_SECONDS / 2))
 
     def before_backward(self) -> None:
         if self.parts is not None:
@@ -81,7 +83,7 @@ class Monitor:
         step = self._clock.step if phase == MAIN else self._side_batches[phase]
         warm = self._clock.step >= self._warmup
         first = phase == MAIN and step == max(1, self._warmup)  # growth counts from here
-        if batches < self.sampler.due and not (to_draw or first or self.parts):
+        if (batches < self.sampler.due or not warm) and not (to_draw or first or self.parts):
             return {}, ()
         parts = self._finish_parts()
         sample = self.sampler.read(batches, to_draw or first)
@@ -100,7 +102,10 @@ class Monitor:
         history = self._histories[phase]
         for name, value in sample.items():
             if name in _KEPT:
-                history[name].add(step, value - self._own.get(name, 0))
+                history[name].add(step, users := value - self._own.get(name, 0))
+                if phase == MAIN:
+                    self._calm.note(step, name, users)
+        self.sampler.set_calm(self._calm.holds(self._clock.step), batches)
         self.surged = self._level() > self._level_at_look + _SURGE
         return shown, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
 
@@ -129,7 +134,7 @@ class Monitor:
         affordable = self._clock.steps_to_pay(parts.seconds, _PARTS_SHARE)
         # Sooner in a short run, and more so while memory rises.
         early = step * parts.seconds / _DEAR_SECONDS * (1 if self._heap_rose else 4)
-        self._next_parts = step + int(min(affordable, early))
+        self.parts_due = step + int(min(affordable, early))
         return added
 
     def _remember(self, sample: Sample) -> None:
@@ -166,9 +171,6 @@ class Monitor:
         except Exception as error:  # the probe's own read tells the user, and a finding can do without a forecast
             log.debug("reading the limits failed", exc_info=error)
             return Room()
-
-    def _in_use(self) -> tuple[float, float]:
-        return self.sampler.heap.in_use(), self.sampler.device.allocated() or 0
 
     def _footprint(self) -> Sample:
         footprint: Sample = {"python_blocks": sys.getallocatedblocks()}

@@ -40,7 +40,7 @@ class Onset:
 
     def add(self, level: Callable[[], tuple[float, float]]) -> None:
         step = self.due
-        self.due += 1 + step // 8 if step <= self._until else NEVER
+        self.due += 1 + step // 4 if step <= self._until else NEVER
         with contextlib.suppress(Exception):  # the probe's own read warns
             for series, value in zip(self._history.values(), level(), strict=True):
                 series.add(step, value)

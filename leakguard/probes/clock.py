@@ -31,9 +31,9 @@ class Clock:
         self._epoch_ends: deque[int] = deque(maxlen=64)
         self._boundaries = deque([nodes_created()], maxlen=_STEPS_REMEMBERED)
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
         self.step += 1
-        self.now = now = time.perf_counter()
+        self.now = now
         # The first steps are slow, so they are soon forgotten.
         self.step_seconds += (now - self._last - self.step_seconds) * (0.5 if self.step < 16 else 0.03)
         self._last = now

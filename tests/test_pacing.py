@@ -1,0 +1,100 @@
+"""When probes are read. The clock is set by hand, so that no test depends on this machine's speed."""
+
+import itertools
+import random
+
+import pytest
+
+from leakguard.detect.calm import Calm
+from leakguard.probes.clock import Clock
+from leakguard.probes.pacing import LEAST_GAP, Paced, PacedHeap
+from leakguard.sample import KIB, MIB
+
+STEP_SECONDS = 0.01
+
+
+class Still:
+    def read(self):
+        return {"host_heap": MIB}
+
+
+def reads(cost, steps, calm=False, thresholds=(), growing=False):
+    """The batches at which a heap that takes `cost` seconds is read."""
+    clock, paced, batches = Clock(), PacedHeap("the heap probe", Still(), "host_heap"), []
+    clock.step_seconds = STEP_SECONDS
+    paced.obey(thresholds)
+    paced.suspect(growing)
+    while (batch := max(20, paced.due)) <= steps:
+        paced.read(batch)
+        paced.cost = cost
+        paced.plan(clock, calm)
+        batches.append(batch)
+    return batches
+
+
+def longest_gap(batches):
+    return max(after - before for before, after in itertools.pairwise(batches))
+
+
+@pytest.mark.parametrize("cost", [50e-6, 500e-6, 2e-3])
+def test_a_long_run_spends_the_same_small_share_however_dear_the_read(cost):
+    assert len(reads(cost, 200_000)) * cost / (200_000 * STEP_SECONDS) < 0.0004
+
+
+@pytest.mark.parametrize("cost", [50e-6, 2e-3])
+def test_a_calm_run_is_read_less_while_it_is_young(cost):
+    assert 3 <= len(reads(cost, 500, calm=True)) < 0.7 * len(reads(cost, 500))
+
+
+def test_calm_never_makes_an_old_run_slower_to_notice_a_leak():
+    assert longest_gap(reads(50e-6, 20_000, calm=True)) == longest_gap(reads(50e-6, 20_000)) == LEAST_GAP
+
+
+def test_calm_does_not_delay_a_threshold():
+    assert reads(50e-6, 500, calm=True, thresholds=["host_heap"]) == list(range(20, 501))
+
+
+def test_a_dear_heap_is_read_more_while_something_grows():
+    assert len(reads(2e-3, 5000, growing=True)) > 3 * len(reads(2e-3, 5000))
+
+
+def test_a_probe_with_nothing_to_give_wakes_nobody():
+    class Absent:
+        read = dict
+
+    paced = Paced("NVML", Absent(), "device_driver")
+    assert paced.wakes
+    paced.read(20)
+    assert not paced.wakes
+
+
+def calm_steps(value_at, signal="host_heap"):
+    calm, steps = Calm(), []
+    for step in range(20, 1000, 4):
+        calm.note(step, signal, value_at(step))
+        steps += [step] * calm.holds(step)
+    return steps
+
+
+@pytest.mark.parametrize(
+    "value_at",
+    [lambda step: MIB, lambda step: 32 * step, lambda step: MIB * (step % 12)],
+    ids=["flat", "a list of floats", "sawtooth"],
+)
+def test_memory_that_goes_nowhere_is_soon_calm(value_at):
+    assert set(range(48, 1000, 4)) <= set(calm_steps(value_at))
+
+
+def test_noise_is_mostly_calm():
+    noise = random.Random(0)
+    assert len(calm_steps(lambda step: noise.uniform(0, 100 * MIB))) > 150
+
+
+@pytest.mark.parametrize("rate", [KIB, MIB])
+def test_a_leak_ends_the_calm_soon_and_for_good(rate):
+    assert 300 <= calm_steps(lambda step: rate * max(0, step - 300))[-1] <= 330
+
+
+def test_calm_returns_after_one_jump():
+    steps = calm_steps(lambda step: 100 * MIB * (step >= 300))
+    assert 300 not in steps and 400 in steps
