@@ -80,7 +80,6 @@ def test_a_closed_probe_leaves_no_descriptor_and_no_change_of_random_state(kind)
     probe.read()
     assert set(os.listdir("/proc/self/fd")) <= files
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert probe.absent() == {}
 
 
 def test_private_pages_count_as_resident_and_anonymous(either_source):
@@ -150,7 +149,6 @@ def test_python_blocks_follow_small_objects():
 def test_python_blocks_are_absent_without_pymalloc(monkeypatch):
     monkeypatch.setattr(sys, "getallocatedblocks", lambda: 0)
     assert BlocksProbe().read() == {}
-    assert list(BlocksProbe().absent()) == ["python_blocks"]
 
 
 # The heap

@@ -102,9 +102,6 @@ class HeapProbe:
         info = _mallinfo2()()
         return {"host_heap": info.uordblks + info.hblkhd, "heap_free": info.fordblks}
 
-    def absent(self) -> dict[str, str]:
-        return {}
-
     def close(self) -> None:
         if self._rss is not None:
             self._rss.close()

@@ -37,9 +37,6 @@ class RssProbe:
         rss = int(resident) * PAGE_BYTES
         return {"host_rss": rss, "host_anon": rss - int(shared) * PAGE_BYTES, "host_virtual": int(virtual) * PAGE_BYTES}
 
-    def absent(self) -> dict[str, str]:
-        return {}
-
     def close(self) -> None:
         """Later reads go through psutil, so a fast path that has failed is not tried again."""
         statm, self._statm = self._statm, None
@@ -61,9 +58,6 @@ class FilesProbe:
             return {"open_files": psutil.Process().num_handles()}
         return {"open_files": psutil.Process().num_fds()}
 
-    def absent(self) -> dict[str, str]:
-        return {}
-
     def close(self) -> None:
         pass
 
@@ -74,9 +68,6 @@ class BlocksProbe:
     def read(self) -> Sample:
         blocks = sys.getallocatedblocks()
         return {"python_blocks": blocks} if blocks else {}
-
-    def absent(self) -> dict[str, str]:
-        return {} if sys.getallocatedblocks() else {"python_blocks": "Python's own allocator is turned off"}
 
     def close(self) -> None:
         pass

@@ -63,8 +63,5 @@ class LimitsProbe:
     def read(self) -> Sample:
         return {"host_limit": min(ceiling.capacity for ceiling in _physical_ceilings(self._root))}
 
-    def absent(self) -> dict[str, str]:
-        return {}
-
     def close(self) -> None:
         pass

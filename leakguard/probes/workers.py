@@ -145,8 +145,5 @@ class WorkersProbe:
             cohort.shared_bytes, cohort.measured_pid = shared, pid
         return True
 
-    def absent(self) -> dict[str, str]:
-        return {}
-
     def close(self) -> None:
         self._cohorts = []
