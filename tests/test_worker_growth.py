@@ -5,6 +5,7 @@ import pytest
 from leakguard.detect.series import Series
 from leakguard.detect.trend import find_trends
 from leakguard.diagnose import workers
+from leakguard.diagnose.loaders import Candidate, Loaders
 from leakguard.diagnose.situation import Situation
 from leakguard.probes.clock import Clock
 from leakguard.sample import GIB, MIB, Ceiling, Room
@@ -20,7 +21,7 @@ def is_due(private, anon, steps_to_fill, now):
     for clock.step in range(120, now, 120):
         clock.end_epoch()
     clock.step = now
-    loaders = workers.Loaders(workers.Candidate("dataset.cache", None, None, steps_to_fill), persistent=True)
+    loaders = Loaders(Candidate("dataset.cache", None, None, steps_to_fill), persistent=True)
     situation = Situation(clock, find_trends(history), history, Room([Ceiling("RAM", 16 * GIB, GIB)]))
     (lead,) = workers.leads(loaders, situation)
     return lead.due

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from leakguard.diagnose import edges, source
+from leakguard.diagnose import caps, edges, source
 from leakguard.diagnose.layout import Kind, Layouts
 from leakguard.diagnose.source import Statement
 from leakguard.torch_private import TensorBase
@@ -37,7 +37,7 @@ def attributes(thing: object) -> dict[str, Any]:
 
 
 def evaluate(node: ast.expr, owner: object, names: Mapping[str, Any]) -> float | None:
-    return source.number(node, lambda part: _look_up(part, owner, names), length)
+    return caps.number(node, lambda part: _look_up(part, owner, names), length)
 
 
 def _look_up(part: ast.expr, owner: object, names: Mapping[str, Any]) -> Any:
@@ -48,8 +48,8 @@ def _look_up(part: ast.expr, owner: object, names: Mapping[str, Any]) -> Any:
 
 def cap_in_source(name: str, code: Iterable[Statement], owner: object, names: Mapping[str, Any]) -> float | None:
     """The length at which the code stops `name` from growing: infinity if it does so at a length unknown."""
-    caps = [evaluate(cap, owner, names) for cap in source.caps(name, code)]
-    return max((float("inf") if cap is None else cap for cap in caps), default=None)
+    lengths = [evaluate(cap, owner, names) for cap in caps.expressions(name, code)]
+    return max((float("inf") if cap is None else cap for cap in lengths), default=None)
 
 
 def declared_capacity(owner: object) -> float | None:

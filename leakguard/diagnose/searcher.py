@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from leakguard.diagnose import cycles, profile, source, survey, workers
+from leakguard.diagnose import cycles, loaders, profile, source, survey
 from leakguard.diagnose.census import Census
 from leakguard.diagnose.docket import Docket
 from leakguard.diagnose.edges import TRACEBACK
@@ -24,7 +24,7 @@ class Searcher:
     def __init__(self, named: Named, clock: Clock) -> None:
         self.roots = Roots(named)
         self.docket = Docket(clock)
-        self.loaders: workers.Loaders | None = None
+        self.loaders: loaders.Loaders | None = None
         self.finished = True
         """Whether the latest census saw everything."""
         self.largest: list[tuple[str, dict[str, float]]] = []
@@ -44,7 +44,7 @@ class Searcher:
                 for roots in survey.unreached(census.seen):
                     census.count(roots)
             if of_loaders and self.loaders is None:
-                self.loaders = workers.inspect(census.loaders)
+                self.loaders = loaders.inspect(census.loaders)
             new = self.docket.update(census, wide)
             self._describe(self.docket.growing(), census)
             source.forget()

@@ -14,7 +14,7 @@ from leakguard.alerts import Fuse
 from leakguard.config import Config
 from leakguard.finding import Finding
 from leakguard.probes.device import DeviceProbe
-from leakguard.report import record, tensorboard
+from leakguard.report import dashboard, record, tensorboard
 from leakguard.report.tensorboard import Board
 from leakguard.sample import SIGNALS, Sample, scalars
 from leakguard.version import __version__
@@ -63,7 +63,7 @@ class Outputs:
             ]
         own = os.path.join(folder, record.FOLDER)
         if rank == 0 and to.dashboard:
-            tensorboard.write_dashboard(own, with_device=DeviceProbe().allocated() is not None)
+            dashboard.write(own, with_device=DeviceProbe().allocated() is not None)
         if not tensorboard.is_remote(folder):
             about = {"phase": phase, "settings": config.to_dict(), "versions": _versions(), "host": platform.node()}
             self._record = record.RecordWriter(own, rank, about)

@@ -1,9 +1,8 @@
-"""Scalars, findings and the dashboard, as TensorBoard events."""
+"""Scalars and findings as TensorBoard events."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import socket
 import sys
@@ -18,27 +17,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
-from leakguard.sample import tag
-
 FINDINGS_TAG = "leakguard/findings"
-# TensorBoard colours by run and has no legend, so only signals that must be compared share a chart.
-_DEVICE_CHARTS = {
-    "Device: allocated (MiB)": ["device_allocated"],
-    "Device: reserved (MiB)": ["device_reserved"],
-    "Device: taken from the driver (MiB)": ["device_driver"],
-    "Device: added by forward, backward, rest (MiB)": ["device_forward", "device_backward", "device_rest"],
-    "Device: peak (MiB)": ["device_peak"],
-    "Device: fragmentation": ["device_fragmentation"],
-    "Host: pinned (MiB)": ["host_pinned"],
-}
-_HOST_CHARTS = {
-    "Live autograd nodes": ["autograd_nodes"],
-    "Host: heap in use (MiB)": ["host_heap"],
-    "Host: resident (MiB)": ["host_rss"],
-    "Host: added by forward, backward, rest (MiB)": ["host_forward", "host_backward", "host_rest"],
-    "Open files": ["open_files"],
-    "DataLoader workers, if any (MiB)": ["worker_memory"],
-}
 
 
 class Board(Protocol):
@@ -177,18 +156,3 @@ def is_remote(folder: str) -> bool:
 
 def open_board(folder: str) -> Board:
     return WriterBoard(SummaryWriter(folder), owned=True) if is_remote(folder) else FileBoard(folder)
-
-
-def write_dashboard(folder: str, with_device: bool) -> None:
-    """`folder` must be a run of its own: a second layout in a run replaces the user's, but those of two runs merge."""
-    charts = _DEVICE_CHARTS | _HOST_CHARTS if with_device else _HOST_CHARTS
-    layout = {"LeakGuard": {title: ["Multiline", [tag(n) + "$" for n in names]] for title, names in charts.items()}}
-    if is_remote(folder):
-        with SummaryWriter(folder) as writer:
-            writer.add_custom_scalars(layout)
-    elif not glob.glob(os.path.join(glob.escape(folder), "events.out.tfevents.*")):
-        board = FileBoard(folder)
-        try:
-            board.write(summary.custom_scalars(layout), 0)
-        finally:
-            board.close()
