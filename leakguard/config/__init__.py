@@ -1,11 +1,12 @@
 """Settings: what they are, and reading them from keywords, mappings and YAML files."""
 
 from leakguard.config.load import ConfigSource, load_config
-from leakguard.config.model import Action, Config, Fallback, Mitigation, Settings
+from leakguard.config.model import LOG_EVERY, Action, Config, Fallback, Mitigation, Settings
 from leakguard.config.thresholds import Threshold
 from leakguard.config.units import Share
 
 __all__ = [
+    "LOG_EVERY",
     "Action",
     "Config",
     "ConfigSource",

@@ -18,6 +18,9 @@ Action = Literal["log", "warn", "raise", "stop", "mitigate"]
 Fallback = Literal["log", "warn", "raise", "stop"]
 Mitigation = Literal["gc", "empty_cache", "malloc_trim", "clear_frames", "clear_ctx", "detach_spent", "detach_stale"]
 
+LOG_EVERY = 10
+"""Where no framework has a cadence of its own."""
+
 _SAFE_MITIGATIONS = tuple(name for name in get_args(Mitigation) if name != "detach_stale")
 
 

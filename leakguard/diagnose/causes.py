@@ -21,6 +21,8 @@ class Cause:
     """Wrong however soon it stops, and so reported at once."""
     kind: str = "data"
     """Causes of one kind at one holder are one bug."""
+    ends_with_epoch: bool = False
+    """It is by design, and a problem only if memory does not last until the epoch's end."""
 
 
 _CYCLES = {
@@ -156,7 +158,7 @@ def _tensors(suspect: Suspect, profile: Profile) -> Cause | None:
         return None
     if "._predictions" in suspect.path.labels:
         fix = "pass return_predictions=False and write them out with a BasePredictionWriter"
-        return Cause("tensor-hoard", "Lightning keeps every prediction", fix)
+        return Cause("tensor-hoard", "Lightning keeps every prediction", fix, ends_with_epoch=True)
     if suspect.shape is Shape.BIGGER:
         return Cause(
             "tensor-hoard",

@@ -223,7 +223,7 @@ def _is_due(member: _Member, signal: str, rates: dict[str, float], now: Situatio
         return False  # the current batch, in a run whose batches get longer
     if suspect.usual_peak is not None and suspect.latest.value <= suspect.usual_peak and now.fits(rates, 50):
         return False
-    if member.cause.title.startswith("Lightning keeps") and now.fits(rates, now.clock.steps_left_in_epoch() or 0):
+    if member.cause.ends_with_epoch and now.fits(rates, now.clock.steps_left_in_epoch() or 0):
         return False
     # A chain whose early node is alive has not been cut since the last census.
     unbroken = suspect.shape is Shape.CHAIN and suspect.origin is not None and suspect.origin.alive()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import mmap
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,10 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
         return [_block(part, place) for part in ([tensor] if dense else torch_private.sparse_parts(tensor))]
     except RuntimeError:  # a layout with no storage to show
         return []
+
+
+def stored_bytes(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(block.size for tensor in tensors for block in blocks(tensor))
 
 
 def _block(tensor: torch.Tensor, place: str) -> Block:

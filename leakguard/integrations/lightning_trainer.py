@@ -103,7 +103,7 @@ def checkpoint_bytes(trainer: Any) -> float:
     module = trainer.lightning_module
     states = [value for each in trainer.optimizers for state in each.state.values() for value in _values(state)]
     tensors = [each for each in (*module.parameters(), *module.buffers(), *states) if isinstance(each, torch.Tensor)]
-    return 1.25 * sum(block.size for tensor in tensors for block in weigh.blocks(tensor))
+    return 1.25 * weigh.stored_bytes(tensors)
 
 
 def _values(state: object) -> list[Any]:

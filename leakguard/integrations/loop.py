@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from leakguard import alerts
-from leakguard.config import Config, ConfigSource, Settings, load_config
+from leakguard.config import LOG_EVERY, Config, ConfigSource, Settings, load_config
 from leakguard.diagnose.roots import Named
 from leakguard.diagnose.usercode import adopt_package
 from leakguard.errors import ConfigError
@@ -22,8 +22,6 @@ from leakguard.report.tensorboard import WriterBoard
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-LOG_EVERY = 10
 
 
 class Watch:

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from leakguard import alerts
-from leakguard.config import Config
+from leakguard.config import LOG_EVERY, Config
 from leakguard.diagnose.usercode import adopt_package
 from leakguard.errors import LeakError, LeakWarning
 from leakguard.finding import Finding
@@ -22,7 +22,6 @@ FOUND = 3
 """The exit code for findings."""
 
 _PATIENCE = 16  # steps of a lesser source, in which a better one may yet turn up
-_LOG_EVERY = 10
 _PHASES = {Source.FORWARD: "forward calls", Source.BACKWARD: "backward passes", Source.OPTIMIZER: "train"}
 
 
@@ -35,7 +34,7 @@ class StepGuard:
     def __init__(self, config: Config, log_dir: str | None, module: str | None) -> None:
         self.guard: Guard | None = None
         self._config, self._log_dir, self._module = config, log_dir, module
-        self._every = config.log_every or _LOG_EVERY
+        self._every = config.log_every or LOG_EVERY
         self._book: dict[str, Finding] = {}
         self._steps, self._count = Steps(), 0
         self._thread: threading.Thread | None = None

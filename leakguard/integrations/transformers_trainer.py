@@ -64,8 +64,7 @@ def destination(args: Any, trainer: Any) -> Destination:
 
 def checkpoint_bytes(trainer: Any) -> float:
     """The weights are copied on the host to be saved; the optimiser's state goes out a tensor at a time."""
-    weights = () if trainer is None else trainer.model.parameters()
-    return float(sum(block.size for tensor in weights for block in weigh.blocks(tensor)))
+    return 0 if trainer is None else weigh.stored_bytes(trainer.model.parameters())
 
 
 def on_errors(trainer: Any, training: bool, tell: Callable[[BaseException], None]) -> contextlib.ExitStack:
