@@ -168,6 +168,8 @@ def _went_on_unheld(now: Situation, signal: str, clues: Clues, growth: dict[str,
     if rate - max(0.0, held_rate) < 0.4 * sum(growth.values()) or trend.rise < _IN_BYTES[signal]:
         return False
     until = now.clock.step if now.closing else last_search
+    if not now.closing and now.clock.epoch_ends(since, first_search):
+        since = first_search  # a library's container that grows by epochs shows only to scans on either side of them
     return until > since and now.has_gone_on(Growth(signal, since, until, trend.evenness, growth))
 
 
