@@ -44,6 +44,7 @@ class Investigation:
         self._backlog: list[Lead] = []
         self._wide_censuses = 0
         self._since_adoption = _TO_ESTABLISH
+        self._adopted_show_by = 0  # containers that grew slowly before they were adopted take as long again
         self._scan: Scan | None = None
 
     @property
@@ -172,7 +173,7 @@ class Investigation:
                 if self.searcher.scan_libraries(self._scan, self._clock.step):
                     self._scan = None
             elif self.searcher.adopt_strays():
-                self._since_adoption = 0
+                self._since_adoption, self._adopted_show_by = 0, self._clock.step + self.searcher.strays.compared
                 self._schedule.soon(0)
 
     def _worth_tracing(self) -> list[Suspect]:
@@ -214,9 +215,9 @@ class Investigation:
     def _leads(self, now: Situation) -> list[Lead]:
         balance, searcher = self._balance(now), self.searcher
         # An unreached object that is in no cycle may yet turn out to be a library's.
-        searched = not searcher.finished or (
-            searcher.strays.compared > 0 and not searcher.strays.unnamed and self._since_adoption >= _TO_ESTABLISH
-        )
+        had_time = now.closing or self._schedule.last_census >= self._adopted_show_by
+        compared = searcher.strays.compared > 0 and not searcher.strays.unnamed
+        searched = not searcher.finished or (compared and had_time and self._since_adoption >= _TO_ESTABLISH)
         strays_count = searched and self._balance(now, reached_only=True).is_open
         suspects = [s for s in balance.suspects if not s.unreached or strays_count or (s.profile and s.profile.cycle)]
         leads = held.leads(suspects, now, balance.hidden(), self._collections[-1].step)
