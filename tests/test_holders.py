@@ -144,3 +144,19 @@ def test_the_holder_and_the_line_are_named(name, tmp_path):
 @isolated
 def test_healthy_growth_is_quiet(name, tmp_path):
     assert run(HEALTHY[name], tmp_path) == []
+
+
+WINDOWS = {
+    "chain": "total = 0\n---\nif step % {n} == 0:\n total = 0\ntotal = total + head(x).sum()\n"
+    "if step % {n} == {n} - 1:\n total.backward()",
+    "list": "parts = []\n---\nif step % {n} == 0:\n parts = []\nparts.append(head(x).sum())\n"
+    "if step % {n} == {n} - 1:\n sum(parts).backward()",
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("length", [56, 60, 64, 68])
+@isolated
+def test_a_graph_seen_between_its_backward_pass_and_its_end_is_no_leak(name, length, tmp_path):
+    program = "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS[name].format(n=length)
+    assert run(program, tmp_path, steps=5 * length) == []

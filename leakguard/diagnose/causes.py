@@ -91,7 +91,7 @@ def _chain(suspect: Suspect, profile: Profile) -> Cause | None:
         fix = f"build {name} from detached values: value.detach(), or value.item() for a number"
     else:
         fix = f"detach {name} between steps, or compute it under torch.no_grad() if it needs no gradient"
-    return Cause("graph-chain", "one autograd graph keeps growing", fix, suspect.spent, "graph")
+    return Cause("graph-chain", "one autograd graph keeps growing", fix, suspect.outlives_backward, "graph")
 
 
 def _hooks(suspect: Suspect, profile: Profile) -> Cause | None:
@@ -135,8 +135,8 @@ def _graphs(suspect: Suspect, profile: Profile) -> Cause | None:
         function, attribute = layer.ctx.function.__name__, layer.ctx.attribute
         title = f"kept graphs pin {function} ctx.{attribute}, which backward does not release"
         fix = f"in {function}, use ctx.save_for_backward() in place of ctx.{attribute}; and {fix}"
-        return Cause("ctx-state", title, fix, suspect.spent, "graph")
-    return Cause("graph-retained", "each step's autograd graph is kept", fix, suspect.spent, "graph")
+        return Cause("ctx-state", title, fix, suspect.outlives_backward, "graph")
+    return Cause("graph-retained", "each step's autograd graph is kept", fix, suspect.outlives_backward, "graph")
 
 
 def _stale_state(suspect: Suspect, profile: Profile) -> Cause | None:

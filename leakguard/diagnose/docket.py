@@ -135,9 +135,7 @@ class Docket:
             made = self._clock.nodes_per_step()
             if made and (layer.nodes > made or not view.whole):
                 layer = layer.scaled(made * min(1, rate) / layer.nodes)
-            suspect.graph, suspect.graph_per_step = view, layer
-            suspect.spent |= view.spent
-            suspect.origin = suspect.origin or view.head
+            suspect.note_graph(view, layer, view.head)
 
     def _look_for_chains(self, census: Census, covered: set[Branch]) -> None:
         branches = [b for b in census.branches.values() if b.heads and b not in covered and b.path.scope != UNREACHED]
@@ -162,7 +160,7 @@ class Docket:
             if suspect is not None:
                 suspect.add(suspect.latest._replace(step=step))
             return
-        settled = suspect is not None and suspect.traces and suspect.created_at is not None and suspect.spent
+        settled = suspect is not None and suspect.traces and suspect.created_at and suspect.outlives_backward
         view = None if settled else self._view(branch.heads, census.reached_storages)
         if suspect is not None and (view is None or not (view.whole or view.link)):
             suspect.add(Point(step, step - suspect.since, {}))  # a walk with fewer touches left has nothing to add
@@ -176,9 +174,7 @@ class Docket:
             )
         # A chain is measured in steps: a pause between two of its links is part of its period.
         suspect.add(Point(step, step - suspect.since, {}))
-        suspect.graph, suspect.graph_per_step = view, link
-        suspect.spent |= view.spent
-        suspect.origin = suspect.origin or old
+        suspect.note_graph(view, link, old)
 
     def _unseen_link(self, view: graphs.GraphView, old: graph.Witness, then: int) -> Layer | None:
         """A step's share of a chain whose links the walk did not get to, by the numbers of the two heads."""

@@ -51,6 +51,9 @@ class Suspect:
     origin: Witness | None = None
     """An early node of its graphs."""
     spent: bool = False
+    """A backward pass has freed some of its graphs."""
+    spent_at: float | None = None
+    """Its value when that was first seen, since it last shrank."""
     profile: Profile | None = None
     traces: int = 0
     stored_at: Site | None = None
@@ -88,7 +91,17 @@ class Suspect:
         low = min(point.value, self.points[0].value)
         self.usual_peak = max(self.usual_peak or 0, low + _ABOVE_EARLIER_PEAK * (self.latest.value - low))
         self.since, self.points, self.rises = point.step, [point], 0
-        self.origin = None
+        self.origin = self.spent_at = None
+
+    def note_graph(self, view: GraphView, per_step: Layer, origin: Witness) -> None:
+        self.graph, self.graph_per_step, self.origin = view, per_step, self.origin or origin
+        if view.spent and self.spent_at is None:
+            self.spent, self.spent_at = True, self.latest.value
+
+    @property
+    def outlives_backward(self) -> bool:
+        """It has grown since. A graph built over many steps is spent too, just before it is dropped."""
+        return self.spent_at is not None and self.latest.value > self.spent_at
 
     def rise(self, key: str) -> float:
         return self.latest.tally.get(key, 0) - self.points[0].tally.get(key, 0)
