@@ -41,7 +41,8 @@ class Sampler:
         """The batch at which the next probe is to be read."""
         self.gone: set[str] = set()
         """Names that a probe has stopped giving. The reader clears it."""
-        self._clock, self._calm = clock, False
+        self._clock = clock
+        self._calm = self._has_grown = False
         self._heap = PacedHeap("the heap probe", self.heap, "host_heap")
         self._probes = [
             Paced("the RSS probe", self.rss, "host_rss"),
@@ -81,14 +82,15 @@ class Sampler:
         return sample
 
     def set_calm(self, calm: bool, batch: int) -> None:
-        """Fewer reads will do while memory stands still and nothing is suspected."""
-        if (calm := calm and not self._heap.growing) != self._calm:
+        """Fewer reads will do while memory stands still and has never been suspected."""
+        if (calm := calm and not self._has_grown) != self._calm:
             self._calm = calm
             for paced in self._probes:
                 paced.plan(self._clock, calm)
             self._find_due(batch)
 
     def suspect(self, growing: bool) -> None:
+        self._has_grown |= growing
         self._heap.suspect(growing)
         if self._heap in self._probes:
             self.due = min(self.due, self._heap.due)
