@@ -27,6 +27,7 @@ class Collection:
     """The part that had outlived the frequent, young collections."""
     freed_on_device: float = 0
     nodes: float = 0
+    nodes_left: float = 0
     files: float = 0
 
 
@@ -44,6 +45,7 @@ def collect(step: int, sampler: Sampler) -> Collection:
         freed_old=middle.bytes - after.bytes,
         freed_on_device=before.device - after.device,
         nodes=before.nodes - after.nodes,
+        nodes_left=after.nodes,
         files=before.files - after.files,
     )
 
@@ -55,7 +57,8 @@ def outlived(lead: Lead, collections: Sequence[Collection], now: Situation) -> b
     if not during or (steps := during[-1].step - trend.since) < 0.25 * trend.steps:
         return False
     if lead.signal == "autograd_nodes":
-        return sum(each.nodes for each in during) < 0.4 * trend.rate * steps
+        # The collector may have got there first, since the last sample.
+        return sum(each.nodes for each in during) < 0.4 * trend.rate * steps < during[-1].nodes_left
     if lead.signal == "open_files":
         return sum(each.files for each in during) < 0.4 * trend.rate * steps
     if sum(each.freed for each in during) < 0.4 * (lead.finding.bytes_per_step or 0) * steps:
@@ -71,7 +74,7 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
     lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
     device = next((place for place in lead.finding.growth if place != HOST), HOST)
     room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
-    on_ctx = lead.finding.cause == "ctx-state" and collection.freed >= _LEAST_ON_CTX
+    on_ctx = lead.finding.cause == "ctx-state" and max(collection.freed, lead.held_bytes) >= _LEAST_ON_CTX
     of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
     if not (on_ctx or of_tensors) and collection.freed < min(GIB, 0.1 * room):
         return []
@@ -81,5 +84,6 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
         fix = "break the cycle, or call gc.collect() every few steps"
         identity = fingerprint("garbage")
         finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
-    note = f"a collection freed {size(collection.freed)}, which had piled up since the collector last got to it"
+    pile = max(collection.freed, lead.held_bytes) if on_ctx else collection.freed
+    note = f"{size(pile)} had piled up since the garbage collector last got to it"
     return [replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)]

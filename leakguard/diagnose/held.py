@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from leakguard.diagnose import cycles
 from leakguard.diagnose.balance import LEAST_BYTES_PER_STEP
 from leakguard.diagnose.causes import Cause, cause_of
-from leakguard.diagnose.census import HANDLES, OPAQUE, TENSORS
+from leakguard.diagnose.census import HANDLES, OPAQUE, TENSORS, bytes_in
 from leakguard.diagnose.edges import TRACEBACK
 from leakguard.diagnose.profile import Profile
 from leakguard.diagnose.situation import VERY_LONG, Growth, Lead, Situation, Target
@@ -182,6 +182,7 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
         ),
         maybe_garbage=suspect.unreached and _collector_is_on() and not outlived_collection,
         keeps_tensors=any(each.suspect.rise(TENSORS) > 0 for each in bug),
+        held_bytes=sum(bytes_in(suspect.latest.tally).values()),
     )
 
 

@@ -45,6 +45,8 @@ class Lead:
     """A collection has to show that it is more than garbage before it is reported."""
     wants_trace: bool = False
     keeps_tensors: bool = False
+    held_bytes: float = 0
+    """At the latest census."""
     signal: str = ""
     """For growth with no holder: the signal that it was seen in, public or not."""
 
