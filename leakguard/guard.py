@@ -215,7 +215,7 @@ class Guard:
         investigation, responder = self._investigation, self._responder
         now = self._monitor.situation(closing, in_any_case=(busy := self._is_busy))
         self._next_look = step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
-        if not (now.trends or busy):
+        if not (now.trends or busy or now.stair >= 0):
             return
         investigation.clues.parts = self._monitor.latest
         leads = self._diagnosis(investigation.advance, now)

@@ -14,6 +14,7 @@ from leakguard.alerts import Fuse, log
 from leakguard.config import Config
 from leakguard.detect.calm import Calm
 from leakguard.detect.series import Series
+from leakguard.detect.stairs import Stairs
 from leakguard.detect.thresholds import Crossing, Thresholds
 from leakguard.detect.trend import FLOORS, find_trends
 from leakguard.diagnose.situation import Situation
@@ -42,7 +43,8 @@ class Monitor:
         """Memory has risen so far since the last look that the next should not wait."""
         self.parts_due = 0
         """The step from which measuring the parts of the next is affordable."""
-        self._clock, self._warmup, self._calm = clock, config.warmup_steps, Calm()
+        self._clock, self._warmup = clock, config.warmup_steps
+        self._calm, self._stairs = Calm(), Stairs()
         self._thresholds = Thresholds(config.thresholds, self.sampler.capacity) if config.thresholds else None
         self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._own: Sample = {}
@@ -105,8 +107,9 @@ class Monitor:
                 history[name].add(step, users := value - self._own.get(name, 0))
                 if phase == MAIN:
                     self._calm.note(step, name, users)
+                    self.surged |= self._stairs.note(step, name, users)
         self.sampler.set_calm(self._calm.holds(self._clock.step), batches)
-        self.surged = self._level() > self._level_at_look + _SURGE
+        self.surged |= self._level() > self._level_at_look + _SURGE
         return shown, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
 
     def situation(self, closing: bool = False, in_any_case: bool = False) -> Situation:
@@ -114,7 +117,8 @@ class Monitor:
         history = dict(self._histories[MAIN])
         trends = find_trends(history)
         self._level_at_look, self.surged = self._level(), False
-        return Situation(self._clock, trends, history, self._room() if trends or in_any_case else Room(), closing)
+        room = self._room() if trends or in_any_case or self._stairs.latest >= 0 else Room()
+        return Situation(self._clock, trends, history, room, closing, self._stairs.latest)
 
     @contextlib.contextmanager
     def own_memory(self) -> Iterator[None]:

@@ -160,3 +160,37 @@ WINDOWS = {
 def test_a_graph_seen_between_its_backward_pass_and_its_end_is_no_leak(name, length, tmp_path):
     program = "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS[name].format(n=length)
     assert run(program, tmp_path, steps=5 * length) == []
+
+
+def by_epochs(program, epochs, folder):
+    """The program's body runs after each epoch of 80 steps, with `epoch` counting from 1."""
+    setup, _, body = program.rpartition("---\n")
+    body = f"if step % 80 == 79:\n epoch = step // 80 + 1\n{textwrap.indent(body, ' ')}\n guard.end_epoch()"
+    return run(f"{setup}---\n{body}", folder, steps=80 * epochs)
+
+
+@pytest.mark.parametrize(("epochs", "by_step"), [(3, 240), (6, 400)])
+@pytest.mark.parametrize(
+    ("kept", "fix"), [("torch.ones(2**22)", "empty"), ("model(torch.ones(2**16, 32)).sum()", "torch.no_grad()")]
+)
+@isolated
+def test_a_leak_in_validation_is_found_in_a_few_epochs(kept, fix, epochs, by_step, tmp_path):
+    (finding,) = by_epochs(f"scores = []\n---\nscores.append({kept}) # here", epochs, tmp_path)
+    assert finding["holder"] == "scores[]" and finding["stored_source"].endswith("# here")
+    assert finding["step"] <= by_step and fix in finding["fix"]
+
+
+HEALTHY_BY_EPOCHS = {
+    "best_five": "best = []\n---\nheapq.heappush(best, (epoch, torch.ones(2**22)))\nif len(best) > 5:\n best.pop(0)",
+    "last_five": "last = collections.deque(maxlen=5)\n---\nlast.append(torch.ones(2**22))",
+    "first_two": "first = []\n---\nif epoch <= 2:\n first.append(torch.ones(2**22))",
+    "larger_each_epoch": "---\nimages = torch.ones(epoch * 2**22)",
+    "best_so_far": "---\nbest = {'epoch': epoch, 'weights': torch.ones(2**22)}",
+}
+
+
+@pytest.mark.parametrize("epochs", [3, 4])
+@pytest.mark.parametrize("name", HEALTHY_BY_EPOCHS)
+@isolated
+def test_healthy_growth_by_epochs_is_quiet(name, epochs, tmp_path):
+    assert by_epochs(HEALTHY_BY_EPOCHS[name], epochs, tmp_path) == []

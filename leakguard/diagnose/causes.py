@@ -130,6 +130,8 @@ def _graphs(suspect: Suspect, profile: Profile) -> Cause | None:
     if not suspect.keeps_graphs or suspect.graph is None:
         return None
     fix = f"store value.detach() in {_name(suspect, profile)}, or value.item() for a number"
+    if not suspect.spent:
+        fix += "; if it needs no gradient, compute it under torch.no_grad()"
     layer = suspect.graph.own
     if layer.ctx is not None and layer.ctx.size >= 0.5 * sum(layer.size.values()):
         function, attribute = layer.ctx.function.__name__, layer.ctx.attribute

@@ -104,7 +104,7 @@ class Investigation:
         elif (self._scan or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
             self._search_libraries()
             return None
-        elif schedule.census_is_due(self._to_explain(now)) and schedule.can_pay:
+        elif schedule.census_is_due(self._to_explain(now), now.stair) and schedule.can_pay:
             self._census(now)
         leads = self._leads(now)
         if not deadline and self._begin_trace(leads):
@@ -137,7 +137,10 @@ class Investigation:
             leads = self._leads(replace(now, closing=False))
             if leads and all(lead.due for lead in leads):
                 return False
-        return bool(self._to_explain(now)) or any(map(held.matters, self.searcher.docket.growing()))
+        growing = list(self.searcher.docket.growing())
+        # The last validation comes after the last sample, and may be the third stair.
+        climbs = self._schedule.follows_stairs and any(s.bytes_per_step >= LEAST_BYTES_PER_STEP for s in growing)
+        return bool(self._to_explain(now)) or climbs or any(map(held.matters, growing))
 
     def _to_explain(self, now: Situation) -> dict[str, Trend]:
         """No census sees into workers. One finds their loaders, once they have grown enough to be reported."""

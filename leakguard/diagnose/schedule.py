@@ -12,7 +12,7 @@ _FIRST_CREDIT_SECONDS = 8.0  # enough for the longest search on a slow machine
 _CREDIT_SECONDS = 3.0  # the most that diagnosis saves up after that, from its share of the run's time
 _EARNED_SHARE = 0.012
 _IDLE_SHARE = 0.003  # what censuses cost once the gaps between them have stopped growing
-_EPOCH_CENSUSES = 6
+_EPOCH_CENSUSES = _STAIR_CENSUSES = 6
 _EPOCHS_TO_SETTLE = 3
 _SETTLED_STEPS = 100
 _EAGER_CENSUSES = 24
@@ -27,7 +27,7 @@ class Schedule:
         self.hurry_until = -1
         self._clock = clock
         self._gap = float(FIRST_GAP)
-        self._epoch_censuses = 0
+        self._epoch_censuses = self._stair_censuses = 0
         self._news_at = 0
         self._credit, self._credited_at = _FIRST_CREDIT_SECONDS, clock.now
 
@@ -40,8 +40,16 @@ class Schedule:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the last census is too old to be worth its memory."""
-        return self.censuses > 0 and self._clock.step > self.last_census + max(200, 2 * self._gap)
+        """Whether the last census is too old to be worth its memory. The next stair may be an epoch away."""
+        return (
+            self.censuses > 0
+            and not self.follows_stairs
+            and self._clock.step > self.last_census + max(200, 2 * self._gap)
+        )
+
+    @property
+    def follows_stairs(self) -> bool:
+        return 0 < self._stair_censuses < _STAIR_CENSUSES
 
     @property
     def is_settled(self) -> bool:
@@ -55,10 +63,13 @@ class Schedule:
         self._gap = FIRST_GAP
         self.next_census = min(self.next_census, max(self._clock.step, self.last_census + steps))
 
-    def census_is_due(self, trends: Mapping[str, Trend]) -> bool:
+    def census_is_due(self, trends: Mapping[str, Trend], stair: int) -> bool:
         step = self._clock.step
         if step <= self.hurry_until:
             return step > self.last_census
+        if stair > self.last_census and self._stair_censuses < _STAIR_CENSUSES and self.can_pay:
+            self._stair_censuses += 1
+            return True
         for signal, trend in trends.items():
             if trend.rate > 2 * self.fastest.get(signal, 0):  # new growth, whatever is known about the old
                 self.fastest[signal] = trend.rate

@@ -71,6 +71,8 @@ class Situation:
     history: Mapping[str, Series]
     room: Room
     closing: bool = False
+    stair: int = -1
+    """The step at which memory last went up at once and stayed there."""
 
     def rate(self, signal: str, since: int) -> float:
         return floor_rate(self.history.get(signal), since) or 0.0
