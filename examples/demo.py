@@ -63,7 +63,7 @@ def main(arguments=None):
     print(f"Training for {2 * len(data)} steps, {'without' if args.fixed else 'with'} a planted leak.\n", flush=True)
     trainer.fit(Classifier(args.fixed), data)
 
-    print("\nNow run it with --fixed." if guard.findings else "No leak was found.")
+    print("\nNow run it without the leak: python examples/demo.py --fixed" if guard.findings else "No leak was found.")
     print(f"See the curves under Custom Scalars: tensorboard --logdir {args.log_dir}")
     return guard.findings
 

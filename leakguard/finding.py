@@ -117,8 +117,8 @@ class Finding:
             yield "note", note
 
     def _rate(self) -> str:
-        parts = [f"{count(self.nodes_per_step)} nodes"] if self.nodes_per_step else []
-        parts += [f"{count(self.handles_per_step)} handles"] if self.handles_per_step else []
+        counts = {"node": self.nodes_per_step, "handle": self.handles_per_step}
+        parts = [f"{count(n)} {unit}{'s' * (count(n) != '1')}" for unit, n in counts.items() if n]
         places = {"host": "host memory", "workers": "worker memory"}
         parts += [f"{size(rate)} of {places.get(place, place)}" for place, rate in self.growth.items()]
         return f"{' and '.join(parts)} a step" if parts else ""

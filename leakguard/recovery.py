@@ -52,6 +52,8 @@ class Attempt:
     def __str__(self) -> str:
         if not self.failed:
             return "the attempt did not run out of memory"
+        if not self.unreturned_bytes:
+            return "the attempt ran out of memory, and all that it took came back"
         held = f", held by {self._holders}" if self._holders else ""
         return plain(f"the attempt ran out of memory, and {size(self.unreturned_bytes)} did not come back{held}")
 

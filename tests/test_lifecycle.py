@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 
@@ -12,6 +13,7 @@ import lightning
 import psutil
 import pytest
 import torch
+from drawn import told
 from isolation import isolated
 from runs import Model, block, guarded, leak_warnings, loader, trainer
 
@@ -157,3 +159,24 @@ def test_findings_and_the_step_count_survive_a_resume_and_warm_up_starts_again(t
 def test_unreadable_state_costs_one_warning(state):
     with pytest.warns(leakguard.LeakWarning, match="was not restored"):
         leakguard.LeakGuard().load_state_dict(state)
+
+
+@pytest.mark.parametrize(("batches", "calls_step", "warned"), [(5, False, True), (5, True, False), (0, False, False)])
+def test_a_loop_that_forgets_to_call_step_is_told(batches, calls_step, warned):
+    with told() as messages, leakguard.watch() as guard:
+        for _ in range(batches):
+            torch.ones(2, requires_grad=True).sum().backward()
+            if calls_step:
+                guard.step()
+    assert ["guard.step() was never called" in message for message in messages] == [True] * warned
+
+
+def test_a_guard_that_is_never_closed_exits_silently():
+    program = "import leakguard\nguard = leakguard.watch()\nfor _ in range(30):\n guard.step()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+
+
+def test_a_callback_given_a_log_dir_says_where_it_writes():
+    with pytest.raises(leakguard.ConfigError, match="where its Trainer's logger does"):
+        leakguard.LeakGuard(log_dir="runs")

@@ -32,6 +32,8 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
     >>> load_config({"leakguard": {"action": "raise", "warmup_steps": 5}}, action="log").action
     'log'
     """
+    if "log_dir" in overrides:
+        raise ConfigError("log_dir is an argument of watch() only; a callback writes where its Trainer's logger does")
     return _overridden(_load(source, folder="", chain=0), overrides)
 
 

@@ -112,8 +112,8 @@ def explain(
         if leak is not None:
             title = f"out of memory because of a leak: {leak.title}"
             return replace(leak, title=title, notes=(*leak.notes, *notes), steps_to_oom=None, minutes_to_oom=None)
-        cause, title = "unknown", "out of memory because of a leak, whose holder was not found in time"
-        fix = "look at the holders below, or run with a smaller batch, which gives the search time"
+        cause, title = "unknown", "out of memory because of a leak, which came too fast to be traced"
+        fix = "it is probably in the largest holders below; or run with a smaller batch, which gives the search time"
     elif on_device and wanted is not None and cached >= wanted:
         cause, title = "fragmentation", "out of memory because of fragmentation"
         fix = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes"

@@ -88,7 +88,7 @@ def _chain(suspect: Suspect, profile: Profile) -> Cause | None:
     elif suspect.graph.written_in_place:
         fix = f"write a detached value into {name}, or do it under torch.no_grad()"
     elif suspect.spent:
-        fix = f"build {name} from detached values: value.detach(), or value.item() for a number"
+        fix = f"call .detach() on what goes into {name}, or .item() for a number"
     else:
         fix = f"detach {name} between steps, or compute it under torch.no_grad() if it needs no gradient"
     return Cause("graph-chain", "one autograd graph keeps growing", fix, suspect.outlives_backward, "graph")
@@ -129,7 +129,7 @@ def _handles(suspect: Suspect, profile: Profile) -> Cause | None:
 def _graphs(suspect: Suspect, profile: Profile) -> Cause | None:
     if not suspect.keeps_graphs or suspect.graph is None:
         return None
-    fix = f"store value.detach() in {_name(suspect, profile)}, or value.item() for a number"
+    fix = f"call .detach() on what goes into {_name(suspect, profile)}, or .item() for a number"
     if not suspect.spent:
         fix += "; if it needs no gradient, compute it under torch.no_grad()"
     layer = suspect.graph.own

@@ -142,6 +142,8 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
         notes.append("the garbage collector is switched off")
     if (left := steps_to_bound(suspect, now.clock.step)) is not None and not now.fits(growth, left):
         notes.append("it has a bound, but memory runs out before that is reached")
+    elif cause.by_nature and first.profile.is_emptied:
+        notes.append("the code seems to empty it now and then; if so, the forecast holds only until the next time")
     finding = Finding(
         cause=cause.name,
         signal=signal if signal in SIGNALS else "host_rss",

@@ -17,11 +17,14 @@ from leakguard.errors import ConfigError
 from leakguard.finding import Finding
 from leakguard.guard import Guard, Setting
 from leakguard.integrations.handoff import guard_begins, guard_ends
+from leakguard.probes import backward
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import WriterBoard
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+_NO_STEP = "LeakGuard: guard.step() was never called, so nothing was checked. Call it after each batch."
 
 
 class Watch:
@@ -33,7 +36,7 @@ class Watch:
         self._book: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._began = False
-        self._steps = 0
+        self._steps = self._passes_before = 0
         self._every = config.log_every or LOG_EVERY
 
     @property
@@ -63,6 +66,8 @@ class Watch:
     def close(self) -> None:
         """Report what is still growing and remove every hook. Leaving the `with` block does this."""
         try:
+            if (guard := self._guard) and not guard.closed and not guard.clock.step:
+                self._mention_missing_step()
             if self._guard is not None and (error := self._guard.finish(self._steps)):
                 raise error
         finally:
@@ -87,7 +92,7 @@ class Watch:
         return state | {"_guard": None, "_began": False, "_destination": Destination(self._destination.folder)}
 
     def _begin(self) -> None:
-        self._began = True
+        self._began, self._passes_before = True, backward.passes
         if self.config.enabled:
             setting = Setting(lambda: self._destination, self._named, first_step=self._steps)
             guard_begins(self._book)
@@ -95,6 +100,11 @@ class Watch:
         if self._guard is not None:
             self._guard.listen()
             self._step = torch.compiler.disable(self._end_step)
+
+    def _mention_missing_step(self) -> None:
+        """Silence would pass for a healthy run."""
+        if backward.passes > self._passes_before + 1:
+            alerts.caution(_NO_STEP)
 
     def _end_step(self) -> None:
         assert self._guard is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -95,7 +96,8 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stopping and self._guard is not None and state.is_world_process_zero:
-            alerts.log.warning(f"LeakGuard: stopping at checkpoint-{state.global_step}; resume_from_checkpoint=True")
+            path = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+            alerts.log.warning(f"LeakGuard: stopping. Resume with resume_from_checkpoint={path!r}")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stopping:

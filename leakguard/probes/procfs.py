@@ -53,6 +53,7 @@ class KeptFile:
     """A one-line file under /proc/self, kept open so that a read is one system call."""
 
     _fd = -1
+    _close = staticmethod(os.close)  # at exit, the module may be gone before the instance
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -73,7 +74,7 @@ class KeptFile:
     def close(self) -> None:
         fd, self._fd = self._fd, -1
         if fd >= 0:
-            os.close(fd)
+            self._close(fd)
 
     __del__ = close
 
