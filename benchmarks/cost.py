@@ -17,7 +17,6 @@ import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 import lightning
 import torch
@@ -54,9 +53,7 @@ def warm_fit(name, work):
 def compare(work, rounds, with_peer=False):
     """By callback, the median share of a bare step and the median ratio of whole fits."""
     names = [name for name in CALLBACKS if with_peer or name != "DeviceStatsMonitor"]
-    # A bare step's cost is steady, so it gets a shorter fit where whole fits are not compared.
-    works = dict.fromkeys(names, work) | ({} if with_peer else {"bare": replace(work, steps=work.steps // 4, skip=0)})
-    runs = [{name: forked(warm_fit, name, works[name]) for name in names} for _ in range(rounds)]
+    runs = [{name: forked(warm_fit, name, work) for name in names} for _ in range(rounds)]
     step, results = statistics.median(run["bare"].fit for run in runs), {}
     for name in names[1:]:
         share = statistics.median(run[name].share - run["bare"].share for run in runs)
@@ -74,8 +71,14 @@ def within(what, value, most, style):
 
 def healthy(rounds):
     """a healthy run at default settings"""
-    share, ratio = compare(Workload(), rounds, with_peer=True)["LeakGuard"]
+    share, ratio = compare(Workload(), 2 * rounds, with_peer=True)["LeakGuard"]  # whole fits differ by a tenth
     return within("share of a step", share, MOST_SHARE, ".2%") & within("whole fit", ratio, MOST_FIT_RATIO, ".3f")
+
+
+def healthy_later(rounds):
+    """the second thousand steps of a healthy run"""
+    share, _ = compare(Workload(steps=2000, skip=1000), rounds, with_peer=True)["LeakGuard"]
+    return within("share of a step", share, MOST_SHARE, ".2%")
 
 
 def every_step(rounds):
@@ -133,7 +136,10 @@ def own_memory(rounds):
 
 PARTS = {
     part.__name__: part
-    for part in (healthy, every_step, large_graph, free_chunks, workers, diagnosed, harmless_growth, own_memory)
+    for part in (
+        *(healthy, healthy_later, every_step, large_graph, free_chunks, workers),
+        *(diagnosed, harmless_growth, own_memory),
+    )
 }
 
 
