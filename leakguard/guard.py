@@ -62,7 +62,7 @@ class Guard:
         self._leads: list[Lead] = []
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
         self._onset = autopsy.Onset(until=self._next_look)
-        self._drawn_at = self._next_work = 0
+        self._drawn_at = self._looked_at = self._next_work = 0
         self._side_sample: Sample = {}
         self._whole(self._connect)
 
@@ -163,12 +163,7 @@ class Guard:
         for crossing in crossings:
             self._responder.crossed(crossing, step)
         if self._announcer.ending is None:
-            if (
-                step >= self._next_look
-                or step >= self._investigation.due
-                or monitor.surged
-                or self._responder.is_waiting
-            ):
+            if self._is_look_due(step):
                 self._look()
             if step >= self._responder.treatment_due:
                 self._responder.treat(step)
@@ -176,6 +171,13 @@ class Guard:
         if (tracing := self._investigation.is_tracing) or (draws_next and outputs.draws):
             monitor.measure_parts(in_any_case=tracing)
         self._next_work = self._next_due()
+
+    def _is_look_due(self, step: int) -> bool:
+        monitor = self._monitor
+        if monitor.surged or self._responder.is_waiting or step >= min(self._next_look, self._investigation.due):
+            return True
+        ageing = monitor.sampler.ageing  # growth that begins late is looked at as often as in a young run
+        return ageing < 1 and step - self._looked_at >= min(ageing * step / 6, _MOST_LOOK_GAP)
 
     def _next_due(self) -> int:
         """The first step at which more than counting may be needed."""
@@ -214,7 +216,7 @@ class Guard:
         started, step = time.perf_counter(), self.clock.step
         investigation, responder = self._investigation, self._responder
         now = self._monitor.situation(closing, in_any_case=(busy := self._is_busy))
-        self._next_look = step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
+        self._looked_at, self._next_look = step, step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
         if not (now.trends or busy or now.stair >= 0):
             return
         investigation.clues.parts = self._monitor.latest

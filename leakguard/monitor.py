@@ -12,9 +12,9 @@ from typing import Any
 
 from leakguard.alerts import Fuse, log
 from leakguard.config import Config
-from leakguard.detect.calm import Calm
 from leakguard.detect.series import Series
 from leakguard.detect.stairs import Stairs
+from leakguard.detect.tempo import Tempo
 from leakguard.detect.thresholds import Crossing, Thresholds
 from leakguard.detect.trend import FLOORS, find_trends
 from leakguard.diagnose.situation import Situation
@@ -44,7 +44,7 @@ class Monitor:
         self.parts_due = 0
         """The step from which measuring the parts of the next is affordable."""
         self._clock, self._warmup = clock, config.warmup_steps
-        self._calm, self._stairs = Calm(), Stairs()
+        self._tempo, self._stairs = Tempo(), Stairs()
         self._thresholds = Thresholds(config.thresholds, self.sampler.capacity) if config.thresholds else None
         self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         self._own: Sample = {}
@@ -106,9 +106,9 @@ class Monitor:
             if name in _KEPT:
                 history[name].add(step, users := value - self._own.get(name, 0))
                 if phase == MAIN:
-                    self._calm.note(step, name, users)
+                    self._tempo.note(step, name, users)
                     self.surged |= self._stairs.note(step, name, users)
-        self.sampler.set_calm(self._calm.holds(self._clock.step), batches)
+        self.sampler.set_ageing(self._tempo.ageing(self._clock.step), batches)
         self.surged |= self._level() > self._level_at_look + _SURGE
         return shown, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
 

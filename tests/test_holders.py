@@ -194,3 +194,10 @@ HEALTHY_BY_EPOCHS = {
 @isolated
 def test_healthy_growth_by_epochs_is_quiet(name, epochs, tmp_path):
     assert by_epochs(HEALTHY_BY_EPOCHS[name], epochs, tmp_path) == []
+
+
+@pytest.mark.parametrize("kept", ["loss", "open(os.devnull)"])
+@isolated
+def test_a_leak_that_begins_after_a_long_calm_is_reported_soon(kept, tmp_path):
+    (finding,) = run(f"import os\nkept = []\n---\nif step >= 600:\n kept.append({kept})", tmp_path, steps=1000)
+    assert finding["holder"] == "kept[]" and finding["step"] < 800

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from leakguard.detect.calm import Calm
+from leakguard.detect.tempo import Tempo
 from leakguard.probes.clock import Clock
 from leakguard.probes.pacing import LEAST_GAP, Paced, PacedHeap
 from leakguard.sample import KIB, MIB
@@ -18,7 +18,7 @@ class Still:
         return {"host_heap": MIB}
 
 
-def reads(cost, steps, calm=False, thresholds=(), growing=False):
+def reads(cost, steps, ageing=1, thresholds=(), growing=False):
     """The batches at which a heap that takes `cost` seconds is read."""
     clock, paced, batches = Clock(), PacedHeap("the heap probe", Still(), "host_heap"), []
     clock.step_seconds = STEP_SECONDS
@@ -27,7 +27,7 @@ def reads(cost, steps, calm=False, thresholds=(), growing=False):
     while (batch := max(20, paced.due)) <= steps:
         paced.read(batch)
         paced.cost = cost
-        paced.plan(clock, calm)
+        paced.plan(clock, ageing)
         batches.append(batch)
     return batches
 
@@ -43,15 +43,15 @@ def test_a_long_run_spends_the_same_small_share_however_dear_the_read(cost):
 
 @pytest.mark.parametrize("cost", [50e-6, 2e-3])
 def test_a_calm_run_is_read_less_while_it_is_young(cost):
-    assert 3 <= len(reads(cost, 500, calm=True)) < 0.7 * len(reads(cost, 500))
+    assert 3 <= len(reads(cost, 500, ageing=3)) < 0.7 * len(reads(cost, 500))
 
 
 def test_calm_never_makes_an_old_run_slower_to_notice_a_leak():
-    assert longest_gap(reads(50e-6, 20_000, calm=True)) == longest_gap(reads(50e-6, 20_000)) == LEAST_GAP
+    assert longest_gap(reads(50e-6, 20_000, ageing=3)) == longest_gap(reads(50e-6, 20_000)) == LEAST_GAP
 
 
 def test_calm_does_not_delay_a_threshold():
-    assert reads(50e-6, 500, calm=True, thresholds=["host_heap"]) == list(range(20, 501))
+    assert reads(50e-6, 500, ageing=3, thresholds=["host_heap"]) == list(range(20, 501))
 
 
 def test_a_dear_heap_is_read_more_while_something_grows():
@@ -68,12 +68,22 @@ def test_a_probe_with_nothing_to_give_wakes_nobody():
     assert not paced.wakes
 
 
-def calm_steps(value_at, signal="host_heap"):
-    calm, steps = Calm(), []
+def test_late_growth_gets_more_reads_unless_they_are_dear():
+    assert len(reads(50e-6, 2000, ageing=0.2)) > 1.5 * len(reads(50e-6, 2000))
+    assert reads(2e-3, 2000, ageing=0.2) == reads(2e-3, 2000)
+
+
+def ages(value_at):
+    """By step, the age that the run is paced by."""
+    tempo, found = Tempo(), {}
     for step in range(20, 1000, 4):
-        calm.note(step, signal, value_at(step))
-        steps += [step] * calm.holds(step)
-    return steps
+        tempo.note(step, "host_heap", value_at(step))
+        found[step] = step * tempo.ageing(step)
+    return found
+
+
+def calm_steps(value_at):
+    return [step for step, age in ages(value_at).items() if age > step]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +92,7 @@ def calm_steps(value_at, signal="host_heap"):
     ids=["flat", "a list of floats", "sawtooth"],
 )
 def test_memory_that_goes_nowhere_is_soon_calm(value_at):
-    assert set(range(48, 1000, 4)) <= set(calm_steps(value_at))
+    assert set(range(56, 1000, 4)) <= set(calm_steps(value_at))
 
 
 def test_noise_is_mostly_calm():
@@ -98,3 +108,13 @@ def test_a_leak_ends_the_calm_soon_and_for_good(rate):
 def test_calm_returns_after_one_jump():
     steps = calm_steps(lambda step: 100 * MIB * (step >= 300))
     assert 300 not in steps and 400 in steps
+
+
+def test_a_leak_that_begins_late_makes_the_run_young_again():
+    found = ages(lambda step: MIB * max(0, step - 800))
+    assert found[796] > 796 and found[808] < 100 and found[996] < 300
+
+
+def test_one_jump_makes_it_young_only_for_a_moment():
+    found = ages(lambda step: 100 * MIB * (step >= 800))
+    assert found[800] < 100 and found[824] == 824

@@ -19,7 +19,6 @@ _DEAR_SECONDS, _DEAR_GAP = 3 * CHEAP_SECONDS, 16  # a read that takes so long ha
 _SHARE = 0.0002  # of the step time, for each probe
 _FOR_THRESHOLDS = 30  # how many times that share a probe gets if the user has set a threshold on it
 _ON_SUSPICION = 15  # the same for the heap, while something grows
-_CALM_AGEING = 3  # a run whose memory stands still is read as if it were this many times as old
 
 _T = TypeVar("_T")
 
@@ -68,15 +67,18 @@ class Paced:
         self.read_at, self.names = batch, found.keys()
         return found
 
-    def plan(self, clock: Clock, calm: bool) -> None:
-        """Set the next reads, counting from the last."""
+    def plan(self, clock: Clock, ageing: float) -> None:
+        """Set the next reads, counting from the last, as if the run were `ageing` times as old."""
         if (batch := self.read_at) is None:
             return
         affordable = clock.steps_to_pay(self.cost, self._share())
-        calm = calm and not self._has_threshold
+        calm = ageing > 1 and not self._has_threshold
         self.drawable = batch + self._gap_for_drawing(batch, affordable if calm else affordable / self.eagerness)
-        age = batch * _CALM_AGEING if calm else batch
+        is_dear = self.cost >= _DEAR_SECONDS
+        age = batch * ageing if calm or (ageing < 1 and not is_dear) else batch
         gap = min(affordable, self._early_gap(age))
+        if calm and not is_dear:  # a leak that only this probe sees may yet begin
+            gap = min(gap, max(LEAST_GAP / 2, self._early_gap(batch)))
         if not self._has_threshold:
             gap = max(gap, min(age / 12, LEAST_GAP, _LEAST_GAP_SECONDS / max(clock.step_seconds, 1e-6)))
         elif gap < 1:
@@ -160,8 +162,8 @@ class PacedWorkers(Paced):
             self._gap = max(_DEAR_GAP, (batch - first) / 4) if rising else 3 * max(_DEAR_GAP, batch - rose)
         return found
 
-    def plan(self, clock: Clock, calm: bool) -> None:
-        super().plan(clock, calm and not self.names)  # this process's calm says nothing about theirs
+    def plan(self, clock: Clock, ageing: float) -> None:
+        super().plan(clock, 1 if self.names else ageing)  # this process's memory says nothing about theirs
 
     def _early_gap(self, age: float) -> float:
         return self._gap if "worker_memory" in self.names else super()._early_gap(age)

@@ -42,7 +42,7 @@ class Sampler:
         self.gone: set[str] = set()
         """Names that a probe has stopped giving. The reader clears it."""
         self._clock = clock
-        self._calm = self._has_grown = False
+        self.ageing, self._has_grown = 1.0, False
         self._heap = PacedHeap("the heap probe", self.heap, "host_heap")
         self._probes = [
             Paced("the RSS probe", self.rss, "host_rss"),
@@ -77,16 +77,16 @@ class Sampler:
                     continue
                 if len(names) > len(paced.names):
                     self.gone |= {*names} - {*paced.names}
-                paced.plan(self._clock, self._calm)
+                paced.plan(self._clock, self.ageing)
         self._find_due(batch)
         return sample
 
-    def set_calm(self, calm: bool, batch: int) -> None:
-        """Fewer reads will do while memory stands still and has never been suspected."""
-        if (calm := calm and not self._has_grown) != self._calm:
-            self._calm = calm
+    def set_ageing(self, ageing: float, batch: int) -> None:
+        """Pace the run as if it were that many times as old. One that has been suspected is never taken for older."""
+        if (ageing := min(ageing, 1.0) if self._has_grown else ageing) != self.ageing:
+            self.ageing = ageing
             for paced in self._probes:
-                paced.plan(self._clock, calm)
+                paced.plan(self._clock, ageing)
             self._find_due(batch)
 
     def suspect(self, growing: bool) -> None:
