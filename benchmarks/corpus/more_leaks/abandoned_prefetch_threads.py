@@ -1,9 +1,11 @@
 """A new prefetcher is started for each task and dropped after five batches. Its thread waits for ever on a full
 queue, and keeps the batches in it."""
 
+import atexit
 import itertools
 import queue
 import threading
+import time
 
 import torch
 from torch import nn
@@ -34,6 +36,7 @@ class Prefetcher:
 
 
 def build(leaky: bool):
+    atexit.register(time.sleep, 0.5)  # a daemon thread that is inside torch when Python exits aborts the process
     torch.manual_seed(0)
     net = nn.Linear(256, 8)
     opt = torch.optim.SGD(net.parameters(), lr=0.01)
