@@ -162,6 +162,20 @@ def test_a_graph_seen_between_its_backward_pass_and_its_end_is_no_leak(name, len
     assert run(program, tmp_path, steps=5 * length) == []
 
 
+@pytest.mark.parametrize("length", [31, 33, 35])
+@isolated
+def test_a_chain_that_is_cut_again_and_again_does_not_age(length, tmp_path):
+    program = "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS["chain"].format(n=length)
+    assert run(program, tmp_path, steps=520) == []
+
+
+@isolated
+def test_files_that_are_closed_in_batches_are_no_leak(tmp_path):
+    batches = "if step % 103 == 0:\n [shard.close() for shard in shards]; shards = []\n"
+    opening = "if step % 4 == 0:\n shards.append(open(os.devnull))"
+    assert run(f"import os\nshards = []\n---\n{batches}{opening}", tmp_path, steps=520) == []
+
+
 def by_epochs(program, epochs, folder):
     """The program's body runs after each epoch of 80 steps, with `epoch` counting from 1."""
     setup, _, body = program.rpartition("---\n")

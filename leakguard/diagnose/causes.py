@@ -123,7 +123,8 @@ def _handles(suspect: Suspect, profile: Profile) -> Cause | None:
     else:
         title = "files, sockets or threads are opened and never closed"
         fix = "open it once, or close and drop it after use"
-    return Cause("handles", title, fix, suspect.rise(HANDLES) >= 32 and suspect.evenness > 0.7, "handles")
+    piles_up = suspect.rise(HANDLES) >= 32 and suspect.latest.value > (suspect.usual_peak or 0)
+    return Cause("handles", title, fix, piles_up and suspect.evenness > 0.7, "handles")
 
 
 def _graphs(suspect: Suspect, profile: Profile) -> Cause | None:

@@ -54,11 +54,19 @@ def leads(balance: Balance, clues: Clues) -> Iterator[Lead]:
         fix = "close each descriptor (os.close, or a with block); ls -l /proc/PID/fd shows what they are"
         lead = _lead(now, "open_files", clues, "handles", "file descriptors are opened and never closed", fix, {})
         at_once = now.trends["open_files"].rise >= 64 and now.trends["open_files"].evenness > 0.7
-        yield replace(lead, finding=replace(lead.finding, handles_per_step=balance.files), due=lead.due or at_once)
+        due = (lead.due or at_once) and _is_new_ground(now, "open_files")
+        yield replace(lead, finding=replace(lead.finding, handles_per_step=balance.files), due=due)
     if balance.nodes:
         yield _nodes(balance, clues)
     elif not (balance.is_rough or balance.files):  # an open file has its buffers
         yield from _bytes(balance, clues)
+
+
+def _is_new_ground(now: Situation, signal: str) -> bool:
+    """Whether the signal is well above all that it came back from before its trend began."""
+    series, trend = now.history[signal], now.trends[signal]
+    earlier = series.values[: series.steps.index(trend.since) + 1]
+    return series.values[-1] - max(earlier) >= 0.5 * trend.rise
 
 
 def _nodes(balance: Balance, clues: Clues) -> Lead:
