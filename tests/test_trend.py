@@ -5,8 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakguard.detect.series import Series
-from leakguard.detect.trend import FLOORS, find_trend, is_still_rising
-from leakguard.sample import KIB, MIB
+from leakguard.detect.trend import FLOORS, find_trend, find_trends, is_still_rising
+from leakguard.diagnose.balance import Balance
+from leakguard.diagnose.situation import Situation
+from leakguard.probes.clock import Clock
+from leakguard.sample import KIB, MIB, Room
 
 HEAP = FLOORS["host_heap"]
 
@@ -60,3 +63,11 @@ def test_a_long_history_stays_small_and_keeps_its_trend():
     series = series_of(lambda step: KIB * step, steps=range(200_000))
     assert len(series.steps) < 600
     assert find_trend(series, HEAP).rate == pytest.approx(KIB)
+
+
+@pytest.mark.parametrize(("steps", "searched"), [(120, False), (2000, True)])
+def test_python_objects_call_for_a_wide_search_only_beyond_what_a_young_run_gains(steps, searched):
+    history = {"python_blocks": series_of(lambda step: 24 * step, steps=range(20, steps, 4))}
+    now = Situation(Clock(), find_trends(history), history, Room())
+    assert "python_blocks" in now.trends
+    assert Balance([], now).is_open == searched

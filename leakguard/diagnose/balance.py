@@ -12,6 +12,7 @@ from leakguard.sample import BYTES_PER_BLOCK, KIB
 
 LEAST_BYTES_PER_STEP = 0.95 * KIB
 LEAST_RESIDENT = 32 * KIB
+_SETTLING_BLOCKS = 1500  # Python's free lists and caches gain more than this in a healthy run's first few hundred steps
 
 
 class Balance:
@@ -48,7 +49,9 @@ class Balance:
     @property
     def is_open(self) -> bool:
         """Whether enough is unexplained to search beyond the user's variables."""
-        in_bytes = max(self.host, self.device) >= LEAST_BYTES_PER_STEP or self.mapped >= LEAST_RESIDENT
+        blocks = self.now.trends.get("python_blocks")
+        settling = BYTES_PER_BLOCK * _SETTLING_BLOCKS / blocks.steps if blocks else 0
+        in_bytes = max(self.host - settling, self.device) >= LEAST_BYTES_PER_STEP or self.mapped >= LEAST_RESIDENT
         return (in_bytes and not self._swells and not self._graphs_hide_it()) or self.nodes > 0 or self.files > 0
 
     def hidden(self) -> dict[str, float]:
