@@ -81,6 +81,7 @@ LEAKS = {
     "finalizers": ("_registry", "---\nweakref.finalize(model, len, x) # here"),
     "output_on_ctx": (
         "Double ctx.result",
+        "import gc; gc.set_threshold(20_000)\n"  # the collector frees this cycle, so it piles up only if that is behind
         "class Double(torch.autograd.Function):\n @staticmethod\n def forward(ctx, x):\n"
         "  ctx.result = x * 2 # here\n  return ctx.result\n"
         " @staticmethod\n def backward(ctx, grad):\n  return grad * 2\n"
