@@ -139,7 +139,7 @@ class Investigation:
                 return False
         growing = list(self.searcher.docket.growing())
         # The last validation comes after the last sample, and may be the third stair.
-        climbs = self._schedule.follows_stairs and any(s.bytes_per_step >= LEAST_BYTES_PER_STEP for s in growing)
+        climbs = self._schedule.follows_stairs and any(map(_could_matter, growing))
         return bool(self._to_explain(now)) or climbs or any(map(held.matters, growing))
 
     def _to_explain(self, now: Situation) -> dict[str, Trend]:
@@ -161,7 +161,7 @@ class Investigation:
         unexplained = Balance([s for s in growing if not s.unreached or in_cycles], now).is_open
         in_vain = wide and unexplained and self.searcher.finished and self._wide_censuses >= _TO_ESTABLISH
         self._scan = Scan() if in_vain and self.searcher.strays.is_due(self._clock.step) else None
-        unconfirmed = any(s.keeps_graphs or s.bytes_per_step >= LEAST_BYTES_PER_STEP for s in new)
+        unconfirmed = any(map(_could_matter, new))
         starting = self._schedule.censuses < 2 or (wide and self._wide_censuses <= _TO_ESTABLISH)
         self._schedule.took_census(time.thread_time() - started, unconfirmed or starting, not (new or unexplained))
         self._sampler.nodes.held = [
@@ -235,6 +235,10 @@ class Investigation:
             doubtful = lead.maybe_garbage and not garbage.outlived(lead, self._collections, now)
             leads.append(replace(lead, maybe_garbage=doubtful))
         return [*leads, *workers.leads(searcher.loaders, now), *self._backlog]
+
+
+def _could_matter(suspect: Suspect) -> bool:
+    return suspect.keeps_graphs or suspect.bytes_per_step >= LEAST_BYTES_PER_STEP
 
 
 def _doubted(leads: list[Lead]) -> list[Lead]:
