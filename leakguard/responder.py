@@ -80,6 +80,8 @@ class Responder:
             judged = lead.due and SIGNALS[lead.finding.signal].family in self._judged
             if judged or self._identities.find(lead):
                 self._report(lead, now)
+        for finding in filter(self._is_untreated, self._reported.values()):  # time passes without a fresh lead too
+            self._save(self._with_forecast(finding, now))
         for key, treatment in self._treatments.items():
             self._review(key, treatment, now, steps_left)
         if self._config.stop_steps_before_oom and not self._stopping and not now.closing:
@@ -171,10 +173,14 @@ class Responder:
             created_at=old.created_at or lead.finding.created_at,
             threshold=old.threshold or lead.finding.threshold,
         )
-        treatment = self._treatments.get(old.fingerprint)
-        if treatment is None or treatment.outcome.cured is False:  # else its figures stay those of the leak
+        if self._is_untreated(old):
             new = self._with_forecast(replace(new, growth=lead.finding.growth or old.growth), now)
         self._save(new)
+
+    def _is_untreated(self, finding: Finding) -> bool:
+        """If not, its figures stay those of the leak."""
+        treatment = self._treatments.get(finding.fingerprint)
+        return treatment is None or treatment.outcome.cured is False
 
     def _review(self, key: str, treatment: Treatment, now: Situation, steps_left: int) -> None:
         self._mitigation(treatment.review, now, steps_left)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from fake_hardware import FakeCuda
 from isolation import isolated
-from runs import Model, block, guarded, leak_warnings, loader, memory_cap, trainer
+from runs import Model, block, guarded, leak_warnings, loader, memory_cap, skip_libraries, trainer
 from test_mitigation import SinCos, needs_proofs
 
 import leakguard
@@ -100,14 +100,18 @@ def test_the_forecast_made_halfway_is_within_a_fifth(temporary):
 @isolated
 def test_the_forecast_on_a_device_is_against_that_device():
     cuda = FakeCuda(pytest.MonkeyPatch(), total=2 * GIB, allocated=GIB)
-
-    def step():
-        cuda.allocated += 256 * MIB
-        cuda.allocated -= 254 * MIB
-
-    guard, steps = guarded(step, 150, thresholds={"device_allocated": {"per_step": "1 MiB"}})
-    assert guard.findings[0].limit == "cuda:0"
-    assert steps + guard.findings[0].steps_to_oom == pytest.approx((1024 - 256) / 2, rel=0.1)
+    deaths = []
+    skip_libraries()
+    with leakguard.watch(thresholds={"device_allocated": {"per_step": "1 MiB"}}) as guard:
+        for step in range(1, 151):
+            cuda.allocated += 256 * MIB
+            cuda.allocated -= 254 * MIB
+            guard.step()
+            deaths += [step + finding.steps_to_oom for finding in guard.findings]
+    (finding,) = guard.findings
+    assert finding.limit == "cuda:0" and len(deaths) > 50
+    # It counts down all along, also while the search for the holder has not ended.
+    assert [min(deaths), max(deaths), 150 + finding.steps_to_oom] == pytest.approx([(1024 - 256) / 2] * 3, rel=0.1)
 
 
 @pytest.mark.parametrize("mib", [1, 32])
