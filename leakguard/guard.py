@@ -62,7 +62,7 @@ class Guard:
         self._leads: list[Lead] = []
         self._next_look = config.warmup_steps + 2 * _LEAST_LOOK_GAP
         self._onset = autopsy.Onset(until=self._next_look)
-        self._drawn_at = self._looked_at = self._next_work = 0
+        self._drawn_at = self._next_work = 0
         self._side_sample: Sample = {}
         self._whole(self._connect)
 
@@ -162,8 +162,10 @@ class Guard:
             self._publish(axis)
         for crossing in crossings:
             self._responder.crossed(crossing, step)
+        if monitor.sampler.ageing < 1:
+            self._next_look = min(self._next_look, step + self._look_gap())
         if self._announcer.ending is None:
-            if self._is_look_due(step):
+            if monitor.surged or self._responder.is_waiting or step >= min(self._next_look, self._investigation.due):
                 self._look()
             if step >= self._responder.treatment_due:
                 self._responder.treat(step)
@@ -172,12 +174,10 @@ class Guard:
             monitor.measure_parts(in_any_case=tracing)
         self._next_work = self._next_due()
 
-    def _is_look_due(self, step: int) -> bool:
-        monitor = self._monitor
-        if monitor.surged or self._responder.is_waiting or step >= min(self._next_look, self._investigation.due):
-            return True
-        ageing = monitor.sampler.ageing  # growth that begins late is looked at as often as in a young run
-        return ageing < 1 and step - self._looked_at >= min(ageing * step / 6, _MOST_LOOK_GAP)
+    def _look_gap(self) -> int:
+        """Growth that begins late is looked at as often as in a young run."""
+        age = int(self.clock.step * min(1, self._monitor.sampler.ageing))
+        return max(_LEAST_LOOK_GAP, min(age // 6, _MOST_LOOK_GAP))
 
     def _next_due(self) -> int:
         """The first step at which more than counting may be needed."""
@@ -216,7 +216,7 @@ class Guard:
         started, step = time.perf_counter(), self.clock.step
         investigation, responder = self._investigation, self._responder
         now = self._monitor.situation(closing, in_any_case=(busy := self._is_busy))
-        self._looked_at, self._next_look = step, step + max(_LEAST_LOOK_GAP, min(step // 6, _MOST_LOOK_GAP))
+        self._next_look = step + self._look_gap()
         if not (now.trends or busy or now.stair >= 0):
             return
         investigation.clues.parts = self._monitor.latest

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+from array import array
+from collections.abc import Sequence
 
 _POINTS_PER_AGE = 24
 
@@ -11,8 +13,8 @@ class Series:
     """Recent samples as they came, and older ones thinned to their floor, the more so the older."""
 
     def __init__(self) -> None:
-        self.steps: list[int] = []
-        self.values: list[float] = []
+        # Lists would hold Python objects, whose count is a signal.
+        self.steps, self.values = array("q"), array("d")
         self._thin_at = 256
 
     def add(self, step: int, value: float) -> None:
@@ -21,7 +23,7 @@ class Series:
         if len(self.steps) >= self._thin_at:
             self._thin()
 
-    def since(self, step: int) -> tuple[list[int], list[float]]:
+    def since(self, step: int) -> tuple[Sequence[int], Sequence[float]]:
         first = bisect.bisect_left(self.steps, step)
         return self.steps[first:], self.values[first:]
 

@@ -156,8 +156,8 @@ class Docket:
         step, suspect = self._clock.step, self.suspects.get((branch.path, True))
         if not old.alive() or step == then:
             return
-        if suspect is not None and suspect.origin is None:  # it was cut, perhaps long ago: this chain is a new one
-            suspect.since, suspect.points = then, [Point(then, 0, {})]
+        if suspect is not None:
+            suspect.note_chain_from(then)
         if number == old.number:
             if suspect is not None:
                 suspect.add(suspect.latest._replace(step=step))

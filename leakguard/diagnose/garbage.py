@@ -74,7 +74,8 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
     lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
     device = next((place for place in lead.finding.growth if place != HOST), HOST)
     room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
-    on_ctx = lead.finding.cause == "ctx-state" and max(collection.freed, lead.held_bytes) >= _LEAST_ON_CTX
+    pile = max(collection.freed, lead.held_bytes if lead.finding.cause == "ctx-state" else 0)
+    on_ctx = lead.finding.cause == "ctx-state" and pile >= _LEAST_ON_CTX
     of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
     if not (on_ctx or of_tensors) and collection.freed < min(GIB, 0.1 * room):
         return []
@@ -84,6 +85,5 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
         fix = "break the cycle, or call gc.collect() every few steps"
         identity = fingerprint("garbage")
         finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
-    pile = max(collection.freed, lead.held_bytes) if on_ctx else collection.freed
     note = f"{size(pile)} had piled up since the garbage collector last got to it"
     return [replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)]

@@ -43,10 +43,14 @@ class _Member:
         return self.suspect.shape is Shape.CHAIN and view is not None and (bool(view.own_landings) or not view.link)
 
 
+def is_heavy(suspect: Suspect) -> bool:
+    return suspect.keeps_graphs or suspect.bytes_per_step >= LEAST_BYTES_PER_STEP
+
+
 def matters(suspect: Suspect) -> bool:
     """Whether it is worth a closer look. A list of floats is not."""
-    beyond_bytes = suspect.keeps_graphs or suspect.rise(HANDLES) > 0 or suspect.rise(OPAQUE) > 0 or _in_hooks(suspect)
-    return suspect.established and (beyond_bytes or suspect.bytes_per_step >= LEAST_BYTES_PER_STEP)
+    beyond_bytes = suspect.rise(HANDLES) > 0 or suspect.rise(OPAQUE) > 0 or _in_hooks(suspect)
+    return suspect.established and (beyond_bytes or is_heavy(suspect))
 
 
 def _in_hooks(suspect: Suspect) -> bool:
@@ -185,6 +189,7 @@ def _lead(bug: list[_Member], now: Situation, hidden: dict[str, float], collecte
         maybe_garbage=suspect.unreached and _collector_is_on() and not outlived_collection,
         keeps_tensors=any(each.suspect.rise(TENSORS) > 0 for each in bug),
         held_bytes=sum(bytes_in(suspect.latest.tally).values()),
+        is_filling=bool(left),
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from leakguard.detect.trend import Trend
 from leakguard.diagnose import garbage, held, unheld, workers
-from leakguard.diagnose.balance import LEAST_BYTES_PER_STEP, Balance
+from leakguard.diagnose.balance import Balance
 from leakguard.diagnose.quiet import hands_off
 from leakguard.diagnose.roots import Named
 from leakguard.diagnose.schedule import Schedule
@@ -104,7 +104,7 @@ class Investigation:
         elif (self._scan or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
             self._search_libraries()
             return None
-        elif schedule.census_is_due(self._to_explain(now), now.stair) and schedule.can_pay:
+        elif schedule.census_is_due(self._to_explain(now), now.stair, self._is_explained(now)) and schedule.can_pay:
             self._census(now)
         leads = self._leads(now)
         if not deadline and self._begin_trace(leads):
@@ -131,15 +131,19 @@ class Investigation:
                 self._census(now)
         return self._leads(now)
 
+    def _is_explained(self, now: Situation) -> bool:
+        """Whether holders that have long been known account for the growth."""
+        return self._schedule.is_settled and not self._balance(now).is_open
+
     def _has_questions(self, now: Situation) -> bool:
         """Whether a last census could change what is reported."""
-        if self._schedule.is_settled and not self._balance(now).is_open:
-            leads = self._leads(replace(now, closing=False))
-            if leads and all(lead.due for lead in leads):
+        if self._is_explained(now):
+            leads = [lead for lead in self._leads(replace(now, closing=False)) if lead.target or lead.due]
+            if leads and all(lead.due or lead.is_filling for lead in leads):
                 return False
         growing = list(self.searcher.docket.growing())
         # The last validation comes after the last sample, and may be the third stair.
-        climbs = self._schedule.follows_stairs and any(map(_could_matter, growing))
+        climbs = self._schedule.follows_stairs and any(map(held.is_heavy, growing))
         return bool(self._to_explain(now)) or climbs or any(map(held.matters, growing))
 
     def _to_explain(self, now: Situation) -> dict[str, Trend]:
@@ -161,7 +165,7 @@ class Investigation:
         unexplained = Balance([s for s in growing if not s.unreached or in_cycles], now).is_open
         in_vain = wide and unexplained and self.searcher.finished and self._wide_censuses >= _TO_ESTABLISH
         self._scan = Scan() if in_vain and self.searcher.strays.is_due(self._clock.step) else None
-        unconfirmed = any(map(_could_matter, new))
+        unconfirmed = any(map(held.is_heavy, new))
         starting = self._schedule.censuses < 2 or (wide and self._wide_censuses <= _TO_ESTABLISH)
         self._schedule.took_census(time.thread_time() - started, unconfirmed or starting, not (new or unexplained))
         self._sampler.nodes.held = [
@@ -235,10 +239,6 @@ class Investigation:
             doubtful = lead.maybe_garbage and not garbage.outlived(lead, self._collections, now)
             leads.append(replace(lead, maybe_garbage=doubtful))
         return [*leads, *workers.leads(searcher.loaders, now), *self._backlog]
-
-
-def _could_matter(suspect: Suspect) -> bool:
-    return suspect.keeps_graphs or suspect.bytes_per_step >= LEAST_BYTES_PER_STEP
 
 
 def _doubted(leads: list[Lead]) -> list[Lead]:

@@ -16,6 +16,7 @@ _EPOCH_CENSUSES = _STAIR_CENSUSES = 6
 _EPOCHS_TO_SETTLE = 3
 _SETTLED_STEPS = 100
 _EAGER_CENSUSES = 24
+_LAGGING = ("host_anon", "host_rss")  # they show the heap's growth only once its free space is used up
 
 
 class Schedule:
@@ -63,7 +64,7 @@ class Schedule:
         self._gap = FIRST_GAP
         self.next_census = min(self.next_census, max(self._clock.step, self.last_census + steps))
 
-    def census_is_due(self, trends: Mapping[str, Trend], stair: int) -> bool:
+    def census_is_due(self, trends: Mapping[str, Trend], stair: int, is_explained: bool) -> bool:
         step = self._clock.step
         if step <= self.hurry_until:
             return step > self.last_census
@@ -73,7 +74,8 @@ class Schedule:
         for signal, trend in trends.items():
             if trend.rate > 2 * self.fastest.get(signal, 0):  # new growth, whatever is known about the old
                 self.fastest[signal] = trend.rate
-                self.soon()
+                if not (is_explained and signal in _LAGGING):
+                    self.soon()
         if not trends or step >= self.next_census:
             return bool(trends)
         if self._clock.epoch_ends(self._news_at, self.last_census) >= _EPOCHS_TO_SETTLE:

@@ -47,6 +47,8 @@ class Lead:
     keeps_tensors: bool = False
     held_bytes: float = 0
     """At the latest census."""
+    is_filling: bool = False
+    """It shows a bound, and cannot have reached it yet."""
     signal: str = ""
     """For growth with no holder: the signal that it was seen in, public or not."""
 

@@ -93,6 +93,11 @@ class Suspect:
         self.since, self.points, self.rises = point.step, [point], 0
         self.origin = self.spent_at = None
 
+    def note_chain_from(self, step: int) -> None:
+        """A node of that step is alive. If the chain was cut, perhaps long before, a new one counts from there."""
+        if self.origin is None:
+            self.since, self.points = step, [Point(step, 0, {})]
+
     def note_graph(self, view: GraphView, per_step: Layer, origin: Witness) -> None:
         self.graph, self.graph_per_step, self.origin = view, per_step, self.origin or origin
         if view.spent and self.spent_at is None:

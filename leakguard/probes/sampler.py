@@ -66,7 +66,7 @@ class Sampler:
         sample: Sample = {}
         for paced in self._probes[:]:
             if paced.due <= batch or (to_draw and paced.signals and paced.drawable <= batch):
-                names = paced.names
+                names, last = paced.names, paced.read_at
                 try:
                     sample.update(paced.read(batch))
                 except Exception as error:
@@ -77,16 +77,17 @@ class Sampler:
                     continue
                 if len(names) > len(paced.names):
                     self.gone |= {*names} - {*paced.names}
-                paced.plan(self._clock, self.ageing)
+                if paced.due <= batch or last != batch - 1:  # one that is drawn every step keeps its plan
+                    paced.plan(self._clock, self.ageing)
         self._find_due(batch)
         return sample
 
     def set_ageing(self, ageing: float, batch: int) -> None:
         """Pace the run as if it were that many times as old. One that has been suspected is never taken for older."""
-        if (ageing := min(ageing, 1.0) if self._has_grown else ageing) != self.ageing:
-            self.ageing = ageing
+        before, self.ageing = self.ageing, min(ageing, 1.0) if self._has_grown else ageing
+        if self.ageing < before or self.ageing > max(1, before):  # a young run ages with every sample, and can wait
             for paced in self._probes:
-                paced.plan(self._clock, ageing)
+                paced.plan(self._clock, self.ageing)
             self._find_due(batch)
 
     def suspect(self, growing: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import struct
 import sys
 import textwrap
 import time
@@ -12,9 +13,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
 FINDINGS_TAG = "leakguard/findings"
@@ -47,6 +48,17 @@ def _event(bundle: Any, step: int) -> bytes:
     return Event(wall_time=time.time(), step=step, summary=bundle).SerializeToString()  # type: ignore[no-any-return]
 
 
+def _framed(event: bytes) -> bytes:
+    """As a record of an event file. TensorBoard's writer sums in pure Python, which takes a third of a draw."""
+    length = struct.pack("<Q", len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 def _is_plain(writer: Any) -> bool:
     """Whether it is torch's own, on a local disk, with no subclass or experiment tracker listening to its calls."""
     calls = (writer.add_scalar, getattr(writer, "add_text", None), FileWriter.add_event)
@@ -54,22 +66,14 @@ def _is_plain(writer: Any) -> bool:
     return is_torch and not is_remote(str(writer.log_dir))
 
 
-class _Appender:
+def _append(path: str | bytes, data: bytes) -> None:
     """Without TensorFlow, a writer reopens its file to append each event. This does the same in half the time."""
-
-    def __init__(self, path: str | bytes) -> None:
-        self._path = path
-
-    def write(self, data: bytes) -> None:
-        fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
-        try:
-            while data:
-                data = data[os.write(fd, data) :]
-        finally:
-            os.close(fd)
-
-    def flush(self) -> None:
-        pass
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+    try:
+        while data:
+            data = data[os.write(fd, data) :]
+    finally:
+        os.close(fd)
 
 
 class WriterBoard:
@@ -111,9 +115,10 @@ class WriterBoard:
             return False
         file = records._writer
         if type(getattr(file, "fs", None)).__name__ == "LocalFileSystem" and file.write_started:
-            records = RecordWriter(_Appender(file.filename))
-        records.write(_event(bundle, step))
-        records.flush()
+            _append(file.filename, _framed(_event(bundle, step)))
+        else:
+            records.write(_event(bundle, step))
+            records.flush()
         return True
 
     @contextlib.contextmanager
@@ -134,11 +139,10 @@ class FileBoard:
         os.makedirs(folder, exist_ok=True)
         name = f"events.out.tfevents.{int(time.time()):010}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:6]}"
         self._file = open(os.path.join(folder, name), "wb", buffering=0)  # noqa: SIM115  (kept until `close`)
-        self._records = RecordWriter(self._file)
-        self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self._file.write(_framed(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()))
 
     def write(self, bundle: Any, step: int) -> None:
-        self._records.write(_event(bundle, step))
+        self._file.write(_framed(_event(bundle, step)))
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         self.write(_scalar_summary(values), step)
