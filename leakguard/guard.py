@@ -47,6 +47,8 @@ class Guard:
     def __init__(self, config: Config, book: dict[str, Finding], setting: Setting) -> None:
         self.config, self.clock = config, Clock()
         self.closed = False
+        self.failed = False
+        """Once closed: whether it had turned itself, or its diagnosis, off."""
         self._setting = setting
         self._outputs = Outputs()
         self._monitor = Monitor(config, self.clock)
@@ -85,20 +87,22 @@ class Guard:
         if (parts := self._monitor.parts) is not None:
             parts.end("rest")
 
-    def step(self, axis: int | None = None, draws_next: bool = False) -> None:
-        """A batch has ended. `axis` is where to draw it, if it is to be drawn."""
-        clock, now = self.clock, time.perf_counter()
+    def step(self, axis: int | None = None, draws_next: bool = False) -> bool:
+        """A batch has ended. `axis` is where to draw it, if it is to be drawn. Returns `should_stop`."""
+        clock = self.clock
+        clock.tick()
         # A training step leaves the processor's caches cold, so every call saved here counts.
-        is_idle = axis is None and clock.step + 1 < self._next_work and now < self._outputs.record_due
-        if is_idle and not (draws_next and clock.step + 1 >= self._monitor.parts_due):
-            clock.tick(now)
-            return
+        is_idle = axis is None and clock.step < self._next_work and time.perf_counter() < self._outputs.record_due
+        if is_idle and not (draws_next and clock.step >= self._monitor.parts_due):
+            return False
         self._next_work = 0
         self._whole(self._step, axis, draws_next)
         self._raise_if_agreed()
+        return self.should_stop
 
     def side_phase_begins(self) -> None:
         """Validation within a fit, or the work at an epoch's end."""
+        self.clock.catch_up()
         self._monitor.parts, self._monitor.attentive, self._next_work = None, True, 0
         self._diagnosis(self._investigation.retrace)
 
@@ -149,7 +153,7 @@ class Guard:
 
     def _step(self, axis: int | None, draws_next: bool) -> None:
         clock, monitor, outputs = self.clock, self._monitor, self._outputs
-        clock.tick(time.perf_counter())
+        clock.catch_up()
         step = clock.step
         if step == 1 or step % self.config.sync_every == 0:
             self._keep_in_touch()
@@ -172,7 +176,7 @@ class Guard:
             self._settle()
         if (tracing := self._investigation.is_tracing) or (draws_next and outputs.draws):
             monitor.measure_parts(in_any_case=tracing)
-        self._next_work = self._next_due()
+        clock.exact, self._next_work = self._is_busy, self._next_due()
 
     def _look_gap(self) -> int:
         """Growth that begins late is looked at as often as in a young run."""
@@ -265,12 +269,14 @@ class Guard:
             announcer.settle()
 
     def _finish(self, axis: int | None) -> None:
+        self.clock.catch_up()
         if self.clock.step > self._drawn_at and self._outputs.draws:
             self._publish(axis, last=True)
         if self.clock.step and self._announcer.ending is None:
             self._look(closing=True)
 
     def _report_out_of_memory(self, error: BaseException) -> None:
+        self.clock.catch_up()
         monitor, rank = self._monitor, self._responder.rank
         step = self._setting.first_step + self.clock.step
         now, sample = monitor.situation(in_any_case=True), monitor.sampler.device.read() | monitor.sampler.heap.read()
@@ -294,6 +300,7 @@ class Guard:
             raise LeakError(self._announcer.findings)
 
     def _close(self, end: str) -> None:
+        self.failed = self._whole.blown or self._diagnosis.blown
         self.closed = self._whole.blown = self._diagnosis.blown = True
         self._next_work = 0
         self.unlisten()

@@ -56,7 +56,8 @@ class Monitor:
 
     def plan(self) -> int:
         """Decide whether the next step's backward passes matter. Returns the next step with something to do."""
-        audit = NEVER if self._backward.blown else self.sampler.nodes.due
+        if (audit := self._backward(self.sampler.nodes.plan)) is None:
+            audit = NEVER
         self.attentive = self.parts is not None or audit <= self._clock.step
         if self.attentive or self.surged:
             return 0

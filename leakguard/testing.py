@@ -90,7 +90,7 @@ def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: b
             raise
     finally:
         guard.withdraw("the step failed")
-    if not book and guard.clock.step < steps:  # training would go on unguarded, but a test must not pass unchecked
+    if not book and guard.failed:  # training would go on unguarded, but a test must not pass unchecked
         raise RuntimeError("assert_no_leak could not decide, because the guard turned itself off; see its warning")
     return list(book.values())
 

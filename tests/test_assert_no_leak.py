@@ -12,6 +12,7 @@ from isolation import isolated
 
 import leakguard
 from leakguard import ConfigError, LeakError, assert_no_leak
+from leakguard.diagnose.investigation import Investigation
 from leakguard.monitor import Monitor
 from leakguard.probes import graph
 
@@ -159,11 +160,13 @@ def test_the_steps_own_error_goes_through():
     assert (torch.autograd._engine_run_backward, gc.isenabled(), gc.get_freeze_count()) == (engine, True, 0)
 
 
+@pytest.mark.parametrize("part", ["sample", "advance"])
 @isolated
-def test_a_guard_that_fails_does_not_pass_the_test():
-    Monitor.sample = lambda *_: 1 / 0
+def test_a_guard_that_fails_does_not_pass_the_test(part):
+    kept = []
+    setattr(Monitor if part == "sample" else Investigation, part, lambda *_: 1 / 0)
     with pytest.warns(leakguard.LeakWarning, match="is off"), pytest.raises(RuntimeError, match="could not decide"):
-        assert_no_leak(lambda: None)
+        assert_no_leak(lambda: kept.append(torch.ones(2**14)))
 
 
 def test_arguments_that_could_never_fail_are_refused():

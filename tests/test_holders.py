@@ -10,6 +10,8 @@ import textwrap
 import pytest
 from isolation import isolated
 
+from leakguard.diagnose.searcher import Searcher
+
 LOOP = """
 import array, atexit, collections, contextvars, copy, functools, heapq, io, threading, types, weakref
 import numpy as np, torch, leakguard
@@ -155,19 +157,21 @@ WINDOWS = {
 }
 
 
+def windowed(name, length):
+    return "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS[name].format(n=length)
+
+
 @pytest.mark.parametrize("name", WINDOWS)
 @pytest.mark.parametrize("length", [56, 60, 64, 68])
 @isolated
 def test_a_graph_seen_between_its_backward_pass_and_its_end_is_no_leak(name, length, tmp_path):
-    program = "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS[name].format(n=length)
-    assert run(program, tmp_path, steps=5 * length) == []
+    assert run(windowed(name, length), tmp_path, steps=5 * length) == []
 
 
 @pytest.mark.parametrize("length", [31, 33, 35])
 @isolated
 def test_a_chain_that_is_cut_again_and_again_does_not_age(length, tmp_path):
-    program = "head = nn.Sequential(nn.Linear(32, 64), nn.Tanh())\n" + WINDOWS["chain"].format(n=length)
-    assert run(program, tmp_path, steps=520) == []
+    assert run(windowed("chain", length), tmp_path, steps=520) == []
 
 
 @isolated
@@ -175,6 +179,23 @@ def test_files_that_are_closed_in_batches_are_no_leak(tmp_path):
     batches = "if step % 103 == 0:\n [shard.close() for shard in shards]; shards = []\n"
     opening = "if step % 4 == 0:\n shards.append(open(os.devnull))"
     assert run(f"import os\nshards = []\n---\n{batches}{opening}", tmp_path, steps=520) == []
+
+
+FILLING = "replay = collections.deque(maxlen=10_000); seen = []\n---\nreplay.append(x)"
+
+
+@isolated
+def test_a_buffer_that_is_still_filling_is_searched_ever_more_rarely(tmp_path):
+    steps, census = [], Searcher.census
+    Searcher.census = lambda self, *how: steps.append(self._clock.step) or census(self, *how)
+    assert run(FILLING, tmp_path, steps=1200) == []
+    assert 1 <= len([step for step in steps if step > 400]) <= 3 and steps[-1] < 1200
+
+
+@isolated
+def test_a_leak_that_begins_beside_a_filling_buffer_is_found(tmp_path):
+    (finding,) = run(f"{FILLING}\nif step > 600:\n seen.append(torch.ones(2**14)) # here", tmp_path, steps=1200)
+    assert finding["holder"] == "seen[]" and finding["stored_source"].endswith("# here")
 
 
 def by_epochs(program, epochs, folder):

@@ -4,8 +4,10 @@ import itertools
 import random
 
 import pytest
+import torch
 
 from leakguard.detect.tempo import Tempo
+from leakguard.probes import backward
 from leakguard.probes.clock import Clock
 from leakguard.probes.pacing import LEAST_GAP, Paced, PacedHeap
 from leakguard.sample import KIB, MIB
@@ -71,6 +73,19 @@ def test_a_probe_with_nothing_to_give_wakes_nobody():
 def test_late_growth_gets_more_reads_unless_they_are_dear():
     assert len(reads(50e-6, 2000, ageing=0.2)) > 1.5 * len(reads(50e-6, 2000))
     assert reads(2e-3, 2000, ageing=0.2) == reads(2e-3, 2000)
+
+
+@pytest.mark.parametrize(("exact", "steps"), [(True, [1, 2, 3, 4, 4, 4, 4, 4]), (False, [1, 1, 2, 2, 3, 3, 4, 4])])
+def test_the_clock_shares_out_the_nodes_of_idle_steps_and_counts_their_turns(monkeypatch, exact, steps):
+    clock, leaf, nodes = Clock(), torch.ones(1, requires_grad=True), []
+    clock.exact = exact
+    for made, passes in [(1, 0), (1, 3), (1, 0), (5, 1)]:
+        nodes += [leaf.exp().grad_fn._sequence_nr() for _ in range(made)]
+        monkeypatch.setattr(backward, "passes", backward.passes + passes)
+        clock.tick()
+    clock.catch_up()
+    assert [clock.step_of(node) for node in nodes] == steps
+    assert (clock.step, clock.turns, clock.nodes_per_step()) == (4, 2, 2)
 
 
 def ages(value_at):

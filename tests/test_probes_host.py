@@ -301,9 +301,22 @@ def test_inherited_memory_is_not_the_workers_own(monkeypatch, kernel):
 
 def test_one_and_the_same_worker_of_a_loader_is_walked(walks):
     probe = WorkersProbe()
-    with loading(Items(), count=4) as batches:
-        assert [probe.read()["worker_count"] for _ in range(3)] == [4] * 3
+    with loading(Items("copy-on-read"), count=4) as batches:
+        probe.read()
+        take(batches, 32)
+        assert [probe.read()["worker_count"] for _ in range(2)] == [4] * 2
         assert walks == [f"/proc/{batches._workers[0].pid}/smaps_rollup"] * 3
+
+
+@pytest.mark.parametrize(("faults_are_told", "expected"), [(True, 1), (False, 3)])
+def test_workers_that_have_touched_no_new_pages_are_not_walked_again(walks, monkeypatch, faults_are_told, expected):
+    probe, read = WorkersProbe(), procfs.read_if_present
+    if not faults_are_told:
+        zeros = b"1 (python) S" + b" 0" * 50
+        monkeypatch.setattr(procfs, "read_if_present", lambda path: zeros if path.endswith("/stat") else read(path))
+    with idle_children(2):
+        first, *later = (probe.read()["worker_memory"] for _ in range(3))
+    assert len(walks) == expected and later == [about(first / MIB)] * 2
 
 
 def test_a_later_loader_is_measured_apart_from_an_earlier_one(walks):
@@ -315,7 +328,7 @@ def test_a_later_loader_is_measured_apart_from_an_earlier_one(walks):
             take(batches, 32)
             walks.clear()
             after = [probe.read() for _ in range(2)][-1]
-    assert (before["worker_count"], len(walks)) == (4, 2)
+    assert before["worker_count"] == 4 and walks == [f"/proc/{batches._workers[0].pid}/smaps_rollup"]
     assert before["worker_identity"] != alone["worker_identity"]
     assert growth(before, after)["worker_memory"] == about(64, 24)
 

@@ -114,10 +114,10 @@ class LeakGuard(_EitherCallback):
         axis, every = adapter.axis(trainer), self._every
         draws = every and (axis + 1) % every == 0
         if draws and not adapter.is_accumulating(trainer):
-            guard.step(axis, every == 1)
+            stops = guard.step(axis, every == 1)
         else:
-            guard.step(None, bool(draws or (every and (axis + 2) % every == 0)))
-        if guard.should_stop and self._minimums is None:
+            stops = guard.step(None, bool(draws or (every and (axis + 2) % every == 0)))
+        if stops and self._minimums is None:
             self._stop(trainer, guard)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,10 +12,8 @@ from leakguard.diagnose import weigh
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard
 
-
-def axis(trainer: Any) -> int:
-    """The step at which the Trainer's loggers draw the current batch."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
+axis: Callable[[Any], int] = attrgetter("fit_loop.epoch_loop._batches_that_stepped")
+"""The step at which the Trainer's loggers draw the current batch."""
 
 
 def is_accumulating(trainer: Any) -> bool:

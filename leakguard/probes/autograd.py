@@ -60,13 +60,13 @@ class NodeCounter:
         self._cost = 0.0
         self._pass_end = 0
 
-    @property
-    def due(self) -> int:
-        """The earliest step after which it needs to see backward passes again."""
+    def plan(self) -> int:
+        """Between steps. Returns the earliest step after which it needs to see backward passes, or to plan again."""
+        if self._turn >= self._verdict_turn >= self._next_turn:
+            self._plan_next_audit()
         if self.witnesses is not None:
             return 0
-        wanted = max(self._next_turn, self._verdict_turn)
-        return self._clock.step + wanted - 1 - self._clock.turns
+        return self._clock.step + max(self._next_turn - 1, self._verdict_turn) - self._clock.turns
 
     @property
     def _turn(self) -> int:
@@ -107,9 +107,7 @@ class NodeCounter:
         return (1 - audited_rate / rate) * sum(e.nodes_per_step * (self._clock.step - e.since) for e in held)
 
     def _begin_turn(self) -> None:
-        if self._turn >= self._verdict_turn >= self._next_turn:
-            self._plan_next_audit()
-        elif self._turn >= self._next_turn > self._verdict_turn and self._allowance() > 0:
+        if self._turn >= self._next_turn > self._verdict_turn and self._allowance() > 0:
             if self._audits:
                 self._audits[-1].weight = self._turn - self._audits[-1].turn
             self._audits.append(_Audit(self._turn))

@@ -27,20 +27,33 @@ class Clock:
         self.now = time.perf_counter()
         self.step_seconds = 0.0
         """Wall time per step, smoothed, without the guard's own pauses."""
-        self._last = self.now
+        self.exact = False
+        """Whether a step with nothing else to do is timed, and its nodes told from its neighbours'."""
+        self._last, self._timed_step = self.now, 0
         self._epoch_ends: deque[int] = deque(maxlen=64)
         self._boundaries = deque([nodes_created()], maxlen=_STEPS_REMEMBERED)
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        """Count a step. The time and the node numbers wait for `catch_up`, unless it is `exact`."""
         self.step += 1
-        self.now = now
-        # The first steps are slow, so they are soon forgotten.
-        self.step_seconds += (now - self._last - self.step_seconds) * (0.5 if self.step < 16 else 0.03)
-        self._last = now
-        self._boundaries.append(nodes_created())
-        self.turns += backward.passes != self._passes
-        self.retaining_turns += backward.retaining_passes != self._retaining_passes
-        self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
+        if backward.passes != self._passes:
+            self.turns += 1
+            self.retaining_turns += backward.retaining_passes != self._retaining_passes
+            self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
+        if self.exact:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Share the time and the nodes evenly among the steps since the last call."""
+        if not (steps := self.step - self._timed_step):
+            return
+        self.now = now = time.perf_counter()
+        kept = (0.5 if self._timed_step < 15 else 0.97) ** steps  # the first steps are slow, so they are soon forgotten
+        self.step_seconds = kept * self.step_seconds + (1 - kept) * (now - self._last) / steps
+        self._last, self._timed_step = now, self.step
+        first = self._boundaries[-1]
+        made = nodes_created() - first
+        self._boundaries.extend([first + made * done // steps for done in range(1, steps + 1)])
 
     def steps_to_pay(self, seconds: float, share: float, least_step: float = _LEAST_STEP_SECONDS) -> float:
         """The steps over which work that takes `seconds` comes to `share` of the time."""
@@ -70,9 +83,9 @@ class Clock:
         return (self._boundaries[-1] - self._boundaries[-1 - steps]) / steps if steps else 0.0
 
     def step_of(self, node_number: int) -> int:
-        """The step in which this thread made that node; an estimate for steps long past."""
+        """The step in which this thread made that node; an estimate for steps long past, or not `exact`."""
         boundaries = self._boundaries
-        oldest = self.step - len(boundaries) + 1
+        oldest = self._timed_step - len(boundaries) + 1
         if node_number >= boundaries[0]:
             return oldest + bisect.bisect_right(boundaries, node_number)
         rate = self.nodes_per_step(_STEPS_REMEMBERED) or 1.0

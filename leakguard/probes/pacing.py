@@ -148,13 +148,13 @@ class PacedWorkers(Paced):
     def __init__(self, name: str, probe: Probe, *signals: str) -> None:
         super().__init__(name, probe, *signals)
         self.due, self.drawable = 2 * _DEAR_GAP, _DEAR_GAP  # so first when the warm-up ends
-        self._last_cost = math.inf  # a slow first read is no hiccup
         # The batches of the first read, the latest rise and the latest read, and the memory then.
         self._seen: tuple[int, int, int, float] | None = None
         self._gap = 0.0
 
     def read(self, batch: int) -> Sample:
-        found = super().read(batch)
+        earlier, found = self._last_cost, super().read(batch)
+        self.cost = max(earlier, self._last_cost)  # only some reads walk the page tables
         if (memory := found.get("worker_memory")) is not None:
             first, rose, last, before = self._seen or (batch, batch, batch, memory)
             rising = memory - before > 48 * KIB * (batch - last)

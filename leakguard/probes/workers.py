@@ -16,11 +16,13 @@ import psutil
 
 from leakguard.probes import procfs
 from leakguard.probes.host import portable_memory
-from leakguard.sample import KIB, Sample
+from leakguard.sample import KIB, MIB, Sample
 
 _SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty|Shared_Dirty): +(\d+)")
 _COHORT_TICKS = 50  # half a second: a loader starts its workers back to back
 _COHORT_SIZE_RATIO = 1.25
+_WORTH_A_WALK = 8 * MIB  # a quarter of the least copying that is reported
+_MINOR_FAULTS, _START_TICKS = 7, 19
 
 
 @dataclass
@@ -30,6 +32,13 @@ class _Cohort:
     pids: list[int]
     shared_bytes: float = 0.0
     measured_pid: int | None = None
+    first_faults: int = 0
+    """That worker's page faults when it was first walked."""
+
+    def may_have_copied(self) -> bool:
+        """Copying a page takes a fault, and faults are cheap to count."""
+        faults = _stat(self.pids[0], _MINOR_FAULTS)
+        return not faults or (faults - self.first_faults) * procfs.PAGE_BYTES * len(self.pids) >= _WORTH_A_WALK
 
 
 def _children() -> dict[int, str]:
@@ -54,9 +63,10 @@ def _anon_bytes(pid: int, has_proc: bool) -> int:
         return 0
 
 
-def _start_ticks(pid: int) -> int:
+def _stat(pid: int, field: int) -> int:
+    """Fields count from the one after the command's name. 0 if the process is gone, or a sandbox does not tell."""
     fields = procfs.read_if_present(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    return int(fields[19]) if fields else 0
+    return int(fields[field]) if fields else 0
 
 
 def _shared_bytes(pid: int, siblings: int) -> float | None:
@@ -79,7 +89,7 @@ def _new_cohorts(pids: set[int], methods: dict[int, str], anon: dict[int, int]) 
     """Split newly seen workers wherever the start method, start time or size suggests another loader."""
     cohorts: list[_Cohort] = []
     last_ticks = last_pid = 0
-    for ticks, pid in sorted((_start_ticks(pid), pid) for pid in pids):
+    for ticks, pid in sorted((_stat(pid, _START_TICKS), pid) for pid in pids):
         if (
             cohorts
             and methods[pid] == methods[last_pid]
@@ -137,12 +147,14 @@ class WorkersProbe:
             return True
         self._turn = (self._turn + 1) % len(self._cohorts)
         unmeasured = [cohort for cohort in self._cohorts if cohort.measured_pid != cohort.pids[0]]
-        for cohort in unmeasured or [self._cohorts[self._turn]]:
+        for cohort in unmeasured or filter(_Cohort.may_have_copied, [self._cohorts[self._turn]]):
             pid = cohort.pids[0]
             shared = _shared_bytes(pid, siblings=list(forked.values()).count(forked[pid]))
             if shared is None:
                 return False
-            cohort.shared_bytes, cohort.measured_pid = shared, pid
+            if cohort.measured_pid != pid:
+                cohort.measured_pid, cohort.first_faults = pid, _stat(pid, _MINOR_FAULTS)
+            cohort.shared_bytes = shared
         return True
 
     def close(self) -> None:
