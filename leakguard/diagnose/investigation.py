@@ -104,8 +104,10 @@ class Investigation:
         elif (self._scan or self.searcher.strays.unnamed) and schedule.can_pay and step > schedule.hurry_until:
             self._search_libraries()
             return None
-        elif schedule.census_is_due(self._to_explain(now), now.stair, self._is_explained(now)) and schedule.can_pay:
-            self._census(now)
+        else:
+            schedule.note_growth(trends := self._to_explain(now), now, self._is_explained(now))
+            if schedule.census_is_due(trends, now.stair) and schedule.can_pay:
+                self._census(now)
         leads = self._leads(now)
         if not deadline and self._begin_trace(leads):
             return leads if step <= schedule.hurry_until else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from leakguard.detect.trend import Trend
+from leakguard.diagnose.situation import Situation
 from leakguard.probes.clock import Clock
 
 FIRST_GAP = 8
@@ -16,6 +17,8 @@ _EPOCH_CENSUSES = _STAIR_CENSUSES = 6
 _EPOCHS_TO_SETTLE = 3
 _SETTLED_STEPS = 100
 _EAGER_CENSUSES = 24
+_LEAST_SPURT = 64  # steps
+_EXACT = ("host_heap", "device_allocated", "python_blocks")
 _LAGGING = ("host_anon", "host_rss")  # they show the heap's growth only once its free space is used up
 
 
@@ -30,6 +33,7 @@ class Schedule:
         self._gap = float(FIRST_GAP)
         self._epoch_censuses = self._stair_censuses = 0
         self._news_at = 0
+        self._spurts: dict[str, float] = {}
         self._credit, self._credited_at = _FIRST_CREDIT_SECONDS, clock.now
 
     @property
@@ -64,18 +68,27 @@ class Schedule:
         self._gap = FIRST_GAP
         self.next_census = min(self.next_census, max(self._clock.step, self.last_census + steps))
 
-    def census_is_due(self, trends: Mapping[str, Trend], stair: int, is_explained: bool) -> bool:
+    def note_growth(self, trends: Mapping[str, Trend], now: Situation, is_explained: bool) -> None:
+        """New growth brings the next census forward, whatever is known about the old."""
+        for signal, trend in trends.items():
+            if trend.rate > 2 * self.fastest.get(signal, 0):
+                self.fastest[signal] = trend.rate
+                if not (is_explained and signal in _LAGGING):
+                    self.soon()
+            # A long trend is slow to show a second leak that has joined the first.
+            if self.is_settled and signal in _EXACT and self._clock.step - self.last_census >= _LEAST_SPURT:
+                lately = now.rate(signal, self.last_census)
+                if lately > 2 * max(self.fastest[signal], self._spurts.get(signal, 0)):
+                    self._spurts[signal], self._news_at = lately, self._clock.step
+                    self.soon()
+
+    def census_is_due(self, trends: Mapping[str, Trend], stair: int) -> bool:
         step = self._clock.step
         if step <= self.hurry_until:
             return step > self.last_census
         if stair > self.last_census and self._stair_censuses < _STAIR_CENSUSES and self.can_pay:
             self._stair_censuses += 1
             return True
-        for signal, trend in trends.items():
-            if trend.rate > 2 * self.fastest.get(signal, 0):  # new growth, whatever is known about the old
-                self.fastest[signal] = trend.rate
-                if not (is_explained and signal in _LAGGING):
-                    self.soon()
         if not trends or step >= self.next_census:
             return bool(trends)
         if self._clock.epoch_ends(self._news_at, self.last_census) >= _EPOCHS_TO_SETTLE:
