@@ -205,7 +205,7 @@ def by_epochs(program, epochs, folder):
     return run(f"{setup}---\n{body}", folder, steps=80 * epochs)
 
 
-@pytest.mark.parametrize(("epochs", "by_step"), [(3, 240), (6, 479)])
+@pytest.mark.parametrize(("epochs", "by_step"), [(3, 240), (6, 399)])
 @pytest.mark.parametrize(
     ("kept", "fix"), [("torch.ones(2**22)", "empty"), ("model(torch.ones(2**16, 32)).sum()", "torch.no_grad()")]
 )

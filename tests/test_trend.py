@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from leakguard.detect.series import Series
 from leakguard.detect.trend import FLOORS, find_trend, find_trends, is_still_rising
 from leakguard.diagnose.balance import Balance
+from leakguard.diagnose.roots import Path
 from leakguard.diagnose.situation import Situation
+from leakguard.diagnose.suspects import Point, Shape, Suspect
 from leakguard.probes.clock import Clock
 from leakguard.sample import KIB, MIB, Room
 
@@ -71,3 +73,19 @@ def test_python_objects_call_for_a_wide_search_only_beyond_what_a_young_run_gain
     now = Situation(Clock(), find_trends(history), history, Room())
     assert "python_blocks" in now.trends
     assert Balance([], now).is_open == searched
+
+
+def evenness_by_epochs(censuses, value_at):
+    """Of a holder that is seen at those steps, in a run with epochs of 30."""
+    clock = Clock()
+    for clock.step in range(30, censuses[-1], 30):
+        clock.end_epoch()
+    points = [Point(step, value_at(step), {}) for step in censuses]
+    return Suspect(Path("scores", "global"), Shape.MORE, censuses[0], points).evenness_by_epochs(clock)
+
+
+@pytest.mark.parametrize("censuses", [(114, 122, 130, 158, 181), (92, 100, 149, 151, 209), (119, 121, 149, 179, 239)])
+def test_growth_at_epochs_ends_is_judged_alike_wherever_the_censuses_fall(censuses):
+    assert evenness_by_epochs(censuses, lambda step: (step - 1) // 30) == 1
+    assert evenness_by_epochs(censuses, lambda step: -(0.5 ** ((step - 1) // 30))) < 0.6
+    assert evenness_by_epochs(censuses, lambda step: step) is None

@@ -236,7 +236,9 @@ def _is_due(member: _Member, signal: str, rates: dict[str, float], now: Situatio
     # A chain whose early node is alive has not been cut since the last census.
     unbroken = suspect.shape is Shape.CHAIN and suspect.origin is not None and suspect.origin.alive()
     seen_at = now.clock.step if unbroken or not suspect.in_scope else suspect.latest.step
-    return now.has_gone_on(Growth(signal, suspect.since, seen_at, suspect.evenness, rates, _long(member, now)))
+    by_epochs = suspect.evenness_by_epochs(now.clock)
+    evenness = suspect.evenness if by_epochs is None else by_epochs
+    return now.has_gone_on(Growth(signal, suspect.since, seen_at, evenness, rates, _long(member, now)))
 
 
 def _long(member: _Member, now: Situation) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from leakguard.diagnose.census import GRAPHS, OPAQUE, bytes_in
@@ -11,10 +12,12 @@ from leakguard.diagnose.graphs import GraphView, Layer
 from leakguard.diagnose.profile import Profile
 from leakguard.diagnose.roots import UNREACHED, Path
 from leakguard.finding import Site
+from leakguard.probes.clock import Clock
 from leakguard.probes.graph import Witness
 
 _MOST_POINTS = 16
 _ABOVE_EARLIER_PEAK = 4
+_FEW_EPOCHS = range(3, 32)
 
 
 class Shape(enum.Enum):
@@ -146,10 +149,20 @@ class Suspect:
     @property
     def evenness(self) -> float:
         """The later half's rate over the earlier half's."""
-        first, last = self.points[0], self.latest
-        if len(self.points) < 3:
-            return float(last.value > first.value)
-        middle = min(self.points[1:-1], key=lambda point: abs(2 * point.step - first.step - last.step))
-        early = (middle.value - first.value) / max(1, middle.step - first.step)
-        late = (last.value - middle.value) / max(1, last.step - middle.step)
-        return late / early if early > 0 else float(late > 0)
+        return _evenness(self.points)
+
+    def evenness_by_epochs(self, clock: Clock) -> float | None:
+        """If it grows only at epochs' ends. By steps, a few such stairs look as the censuses happened to fall."""
+        points = [point._replace(step=clock.epoch_ends(self.points[0].step, point.step)) for point in self.points]
+        within = [after.value - before.value for before, after in pairwise(points) if before.step == after.step]
+        return _evenness(points) if within and not any(within) and points[-1].step in _FEW_EPOCHS else None
+
+
+def _evenness(points: list[Point]) -> float:
+    first, last = points[0], points[-1]
+    if len(points) < 3:
+        return float(last.value > first.value)
+    middle = min(points[1:-1], key=lambda point: abs(2 * point.step - first.step - last.step))
+    early = (middle.value - first.value) / max(1, middle.step - first.step)
+    late = (last.value - middle.value) / max(1, last.step - middle.step)
+    return late / early if early > 0 else float(late > 0)
