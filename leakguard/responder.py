@@ -108,7 +108,9 @@ class Responder:
         trends = still_rising(now.trends, now.history)
         peers, own = self._announcer.peers, sum(host_rates(trends).values())
         neighbours = peers and self._announcer.fuse(peers.neighbours_growth, own)
-        swings = self._peaks.read(self._sampler.device.read() if now.room.devices else {}) if trends else {}
+        swings = {}
+        if trends or self._reported:  # a finding is forecast from its own rate while no signal shows one
+            swings = self._peaks.read(self._sampler.device.read() if now.room.devices else {})
         self._outlook = Outlook(now.room, trends, swings, neighbours or 0)
         forecast = self._outlook.forecast()
         return forecast.steps if forecast else NEVER

@@ -114,6 +114,20 @@ def test_the_forecast_on_a_device_is_against_that_device():
     assert [min(deaths), max(deaths), 150 + finding.steps_to_oom] == pytest.approx([(1024 - 256) / 2] * 3, rel=0.1)
 
 
+@isolated
+def test_the_forecast_of_a_leak_that_has_paused_still_leaves_room_for_the_step():
+    cuda, done = FakeCuda(pytest.MonkeyPatch(), total=2 * GIB, allocated=GIB), []
+
+    def step():
+        done.append(None)
+        cuda.allocated += 256 * MIB
+        cuda.allocated -= (254 if len(done) <= 100 else 256) * MIB
+
+    guard, _ = guarded(step, 600, thresholds={"device_allocated": {"per_step": "1 MiB"}})
+    (finding,) = guard.findings
+    assert finding.steps_to_oom * finding.growth["cuda:0"] == pytest.approx((1024 - 200 - 256) * MIB, rel=0.05)
+
+
 @pytest.mark.parametrize("mib", [1, 32])
 @isolated
 def test_a_death_by_leak_is_reported_and_the_error_gets_through(mib):

@@ -27,7 +27,7 @@ FLOORS = {
     "host_anon": Floor(16 * KIB, 8 * MIB),
     "host_rss": Floor(64 * KIB, 16 * MIB),
     "host_pinned": Floor(KIB, MIB),
-    "device_allocated": Floor(0.7 * KIB, 48 * KIB),
+    "device_allocated": Floor(0.7 * KIB, 48 * KIB, steady=True),
     "device_reserved": Floor(16 * KIB, 32 * MIB),
     "device_driver": Floor(4 * KIB, 8 * MIB),
     "worker_memory": Floor(8 * KIB, 4 * MIB),
