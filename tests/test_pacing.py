@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -54,6 +55,19 @@ def test_calm_never_makes_an_old_run_slower_to_notice_a_leak():
 
 def test_calm_does_not_delay_a_threshold():
     assert reads(50e-6, 500, ageing=3, thresholds=["host_heap"]) == list(range(20, 501))
+
+
+@pytest.mark.parametrize(("slow_reads", "is_put_off"), [(4, False), (8, True)])
+def test_a_threshold_is_put_off_by_a_dear_probe_and_not_by_a_busy_moment(monkeypatch, slow_reads, is_put_off):
+    clock, paced = Clock(), PacedHeap("the heap probe", Still(), "host_heap")
+    paced.obey(["host_heap"])
+    seconds = [1e-5] * 8 + [0.01] * slow_reads
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", itertools.chain.from_iterable((0, each) for each in seconds).__next__)
+        for batch in range(len(seconds)):
+            paced.read(40 + batch)
+    paced.plan(clock, 1)
+    assert (paced.due > paced.read_at + 1) == is_put_off
 
 
 def test_a_dear_heap_is_read_more_while_something_grows():

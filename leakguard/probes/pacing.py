@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar
 
@@ -38,7 +39,8 @@ class Paced:
 
     def __init__(self, name: str, probe: Probe, *signals: str) -> None:
         self.name, self.probe, self.signals = name, probe, signals
-        self.cost = self._last_cost = 0.0
+        self.cost = 0.0
+        self._costs = deque([0.0], maxlen=2)  # one slow read is a hiccup
         self.due = 0
         self.drawable = 0
         """The batch from which drawing it is worth a read before it is due."""
@@ -54,12 +56,14 @@ class Paced:
 
     def obey(self, with_thresholds: Collection[str]) -> None:
         self._has_threshold = any(signal in with_thresholds for signal in self.signals)
+        if self._has_threshold:  # a busy moment must not put off its check
+            self._costs = deque(self._costs, maxlen=8)
 
     def timed(self, read: Callable[[], _T]) -> _T:
         started = time.perf_counter()
         result = read()
-        spent = time.perf_counter() - started
-        self.cost, self._last_cost = min(spent, self._last_cost), spent  # one slow read is a hiccup
+        self._costs.append(time.perf_counter() - started)
+        self.cost = min(self._costs)
         return result
 
     def read(self, batch: int) -> Sample:
@@ -153,8 +157,8 @@ class PacedWorkers(Paced):
         self._gap = 0.0
 
     def read(self, batch: int) -> Sample:
-        earlier, found = self._last_cost, super().read(batch)
-        self.cost = max(earlier, self._last_cost)  # only some reads walk the page tables
+        found = super().read(batch)
+        self.cost = max(self._costs[-2], self._costs[-1])  # only some reads walk the page tables
         if (memory := found.get("worker_memory")) is not None:
             first, rose, last, before = self._seen or (batch, batch, batch, memory)
             rising = memory - before > 48 * KIB * (batch - last)
