@@ -77,10 +77,8 @@ def test_python_objects_call_for_a_wide_search_only_beyond_what_a_young_run_gain
 
 @pytest.mark.parametrize("signal", ["host_heap", "device_allocated"])
 def test_a_hole_in_the_samples_of_an_exact_signal_does_not_end_its_trend(signal):
-    series = Series()
-    for step in [*range(20, 65), 128]:  # two slow reads have put off the next
-        series.add(step, step * 2**20)
-    assert find_trend(series, FLOORS[signal]).rate == 2**20
+    series = series_of(lambda step: step * MIB, steps=[*range(20, 65), 128])  # two slow reads have put off the next
+    assert find_trend(series, FLOORS[signal]).rate == MIB
 
 
 def evenness_by_epochs(censuses, value_at):

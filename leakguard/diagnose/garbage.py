@@ -74,10 +74,10 @@ def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> li
     lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
     device = next((place for place in lead.finding.growth if place != HOST), HOST)
     room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
-    pile = max(collection.freed, lead.held_bytes if lead.finding.cause == "ctx-state" else 0)
-    on_ctx = lead.finding.cause == "ctx-state" and pile >= _LEAST_ON_CTX
+    on_ctx = lead.finding.cause == "ctx-state"
+    pile = max(collection.freed, lead.held_bytes if on_ctx else 0)
     of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
-    if not (on_ctx or of_tensors) and collection.freed < min(GIB, 0.1 * room):
+    if not ((on_ctx and pile >= _LEAST_ON_CTX) or of_tensors) and collection.freed < min(GIB, 0.1 * room):
         return []
     finding = lead.finding
     if finding.holder is None:
