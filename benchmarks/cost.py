@@ -24,8 +24,8 @@ from fits import Workload, fit
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 import leakguard
+from leakguard.model.sample import BYTES_PER_BLOCK, MIB
 from leakguard.probes.heap import HeapProbe
-from leakguard.sample import BYTES_PER_BLOCK, MIB
 
 MOST_SHARE = 0.01
 MOST_OF_PEER = 0.5

@@ -9,12 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from leakguard.errors import ConfigError, LeakError, LeakWarning
-from leakguard.finding import Finding
+from leakguard.model.finding import Finding
 from leakguard.version import __version__
 
 if TYPE_CHECKING:
     from leakguard.config import Config
-    from leakguard.diagnose.why import why_alive
+    from leakguard.inspect.why import why_alive
     from leakguard.integrations.lightning import LeakGuard
     from leakguard.integrations.loop import watch
     from leakguard.recovery import recover_from_oom
@@ -40,7 +40,7 @@ _HOMES = {
     "assert_no_leak": "testing",
     "recover_from_oom": "recovery",
     "watch": "integrations.loop",
-    "why_alive": "diagnose.why",
+    "why_alive": "inspect.why",
 }
 
 

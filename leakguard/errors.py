@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from leakguard.finding import Finding
+from leakguard.model.finding import Finding
 
 
 class LeakGuardError(Exception):

@@ -7,10 +7,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from leakguard import alerts
-from leakguard.diagnose import leftovers
+from leakguard.fuse import Fuse
+from leakguard.inspect import leftovers
 from leakguard.mitigate.frames import clear_frames
+from leakguard.model.sample import MIB
 from leakguard.probes import device, heap
-from leakguard.sample import MIB
 from leakguard.wording import plain, size
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Attempt:
             return False
         self.failed = True
         clear_frames(error)
-        alerts.Fuse("giving memory back")(self._give_back)
+        Fuse("giving memory back")(self._give_back)
         if self.unreturned_bytes >= _WORTH_A_WARNING:
             alerts.caution(f"LeakGuard: {self}")
         return True

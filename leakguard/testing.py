@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
-from leakguard.diagnose.usercode import adopt_package
+from leakguard.engine.guard import Guard, Setting
 from leakguard.errors import ConfigError, LeakError
-from leakguard.finding import Finding
-from leakguard.guard import Guard, Setting
+from leakguard.inspect.usercode import adopt_package
+from leakguard.model.finding import Finding
 from leakguard.probes import graph
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from leakguard.cli.console import show
 from leakguard.config import Config, Share, load_config
-from leakguard.sample import GIB, KIB, MIB, SIGNALS
+from leakguard.model.sample import GIB, KIB, MIB, SIGNALS
 from leakguard.wording import plain, size
 
 _UNITS = {"GiB": GIB, "GB": 10**9, "MiB": MIB, "MB": 10**6, "KiB": KIB}

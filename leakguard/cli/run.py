@@ -8,8 +8,8 @@ from argparse import Namespace
 from leakguard.config import load_config
 from leakguard.errors import ConfigError
 from leakguard.integrations.handoff import Run
-from leakguard.integrations.script import run_guarded
-from leakguard.integrations.script_main import Program
+from leakguard.runner.launch import run_guarded
+from leakguard.runner.program import Program
 
 
 def prepare(options: Namespace) -> tuple[Program, Run]:

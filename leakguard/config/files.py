@@ -6,7 +6,7 @@ import codecs
 import re
 
 from leakguard.errors import ConfigError
-from leakguard.sample import MIB
+from leakguard.model.sample import MIB
 from leakguard.wording import plain
 
 _MARKS = (  # UTF-32 first: its little-endian mark begins with that of UTF-16

@@ -11,7 +11,7 @@ from leakguard.config import units
 from leakguard.config.entries import Entry, entries
 from leakguard.config.units import Share
 from leakguard.config.values import is_unset
-from leakguard.sample import SIGNALS
+from leakguard.model.sample import SIGNALS
 
 _KEYS = ("per_step", "growth", "limit")
 

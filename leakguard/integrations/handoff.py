@@ -1,6 +1,6 @@
 """Passes settings down to, and findings up from, the processes that a script or a Trainer launches.
 
-Every Lightning Trainer imports this module through an entry point, so it imports next to nothing.
+Every Lightning Trainer imports this module by way of an entry point, so it imports next to nothing.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from leakguard.finding import Finding, merge
+from leakguard.model.finding import Finding, merge
 
 VARIABLE = "LEAKGUARD_RUN"
 """Set by `leakguard run` to its `Run`, as JSON."""
@@ -71,14 +71,6 @@ def guard_begins(book: dict[str, Finding]) -> None:
 def guard_ends(book: dict[str, Finding]) -> None:
     if ledger.running.pop(id(book), None) is not None:
         ledger.enter(book.values())
-
-
-def lightning_callbacks() -> list[Any]:
-    if (run := Run.current()) is None:
-        return []
-    from leakguard.integrations.script_lightning import ScriptGuard
-
-    return [ScriptGuard(run)]
 
 
 class Mailbox:

@@ -12,12 +12,13 @@ from typing_extensions import Unpack
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.diagnose.usercode import adopt_package
+from leakguard.engine.guard import Guard, Setting
 from leakguard.errors import LeakError
-from leakguard.finding import Finding
-from leakguard.guard import Guard, Setting
+from leakguard.fuse import Fuse
+from leakguard.inspect.usercode import adopt_package
 from leakguard.integrations import lightning_trainer as adapter
 from leakguard.integrations.handoff import Mailbox, guard_begins, guard_ends
+from leakguard.model.finding import Finding
 from leakguard.report.outputs import Destination
 
 STATE_VERSION = 1
@@ -202,7 +203,7 @@ class LeakGuard(_EitherCallback):
         )
         self._every = self.config.log_every or trainer.log_every_n_steps
         guard_begins(self._book)
-        self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+        self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
             self._set_epoch(sum(batches) if isinstance(batches, list) else batches)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from leakguard.diagnose import weigh
+from leakguard.inspect.heap import sizes
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard
 
@@ -102,7 +102,7 @@ def checkpoint_bytes(trainer: Any) -> float:
     module = trainer.lightning_module
     states = [value for each in trainer.optimizers for state in each.state.values() for value in _values(state)]
     tensors = [each for each in (*module.parameters(), *module.buffers(), *states) if isinstance(each, torch.Tensor)]
-    return 1.25 * weigh.stored_bytes(tensors)
+    return 1.25 * sizes.stored_bytes(tensors)
 
 
 def _values(state: object) -> list[Any]:

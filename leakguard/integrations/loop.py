@@ -11,12 +11,13 @@ import torch
 
 from leakguard import alerts
 from leakguard.config import LOG_EVERY, Config, ConfigSource, Settings, load_config
-from leakguard.diagnose.roots import Named
-from leakguard.diagnose.usercode import adopt_package
+from leakguard.engine.guard import Guard, Setting
 from leakguard.errors import ConfigError
-from leakguard.finding import Finding
-from leakguard.guard import Guard, Setting
+from leakguard.fuse import Fuse
+from leakguard.inspect.heap.roots import Named
+from leakguard.inspect.usercode import adopt_package
 from leakguard.integrations.handoff import guard_begins, guard_ends
+from leakguard.model.finding import Finding
 from leakguard.probes import backward
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import WriterBoard
@@ -96,7 +97,7 @@ class Watch:
         if self.config.enabled:
             setting = Setting(lambda: self._destination, self._named, first_step=self._steps)
             guard_begins(self._book)
-            self._guard = alerts.Fuse("the guard")(Guard, self.config, self._book, setting)
+            self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
             self._step = torch.compiler.disable(self._end_step)

@@ -18,12 +18,13 @@ except ModuleNotFoundError as error:
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.diagnose.usercode import adopt_package
+from leakguard.engine.guard import Guard, Setting
 from leakguard.errors import LeakError
-from leakguard.finding import Finding
-from leakguard.guard import Guard, Setting
+from leakguard.fuse import Fuse
+from leakguard.inspect.usercode import adopt_package
 from leakguard.integrations import handoff
 from leakguard.integrations import transformers_trainer as adapter
+from leakguard.model.finding import Finding
 from leakguard.report.outputs import Destination
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ class LeakGuardCallback(TrainerCallback):
         self._at_optimizer_step = self._evaluating = self._stopping = False
         handoff.guard_begins(self._book)
         self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
-        self._guard = alerts.Fuse("the guard")(Guard, config, self._book, setting)
+        self._guard = Fuse("the guard")(Guard, config, self._book, setting)
         if self._guard is not None:
             self._guard.listen()
 

@@ -13,8 +13,8 @@ from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_pt_utils import EvalLoopContainer
 
-from leakguard.diagnose import weigh
-from leakguard.diagnose.frames import stack, variables
+from leakguard.inspect.heap import sizes
+from leakguard.inspect.heap.frames import stack, variables
 from leakguard.integrations.patching import replaced
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import WriterBoard
@@ -64,7 +64,7 @@ def destination(args: Any, trainer: Any) -> Destination:
 
 def checkpoint_bytes(trainer: Any) -> float:
     """The weights are copied on the host to be saved; the optimiser's state goes out a tensor at a time."""
-    return 0 if trainer is None else weigh.stored_bytes(trainer.model.parameters())
+    return 0 if trainer is None else sizes.stored_bytes(trainer.model.parameters())
 
 
 def on_errors(trainer: Any, training: bool, tell: Callable[[BaseException], None]) -> contextlib.ExitStack:

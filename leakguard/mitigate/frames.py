@@ -8,7 +8,7 @@ import inspect
 import sys
 from types import FrameType
 
-from leakguard.diagnose.edges import traceback_frames
+from leakguard.inspect.heap.edges import traceback_frames
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_ENTRIES = 4096

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from leakguard import torch_private
-from leakguard.diagnose import cycles, edges, survey
-from leakguard.diagnose.layout import Kind, Layouts
-from leakguard.diagnose.roots import Path, Roots
-from leakguard.diagnose.situation import Target
+from leakguard.inspect.heap import edges, unreachable
+from leakguard.inspect.heap.layout import Kind, Layouts
+from leakguard.inspect.heap.roots import Path, Roots
+from leakguard.inspect.source import cycles
+from leakguard.model.evidence import Target
 from leakguard.probes import graph
 
 _ALL = 100_000
@@ -50,7 +51,7 @@ class Finder:
     def _tracked(self, thorough: bool) -> Iterator[Any]:
         """The collector's objects, oldest first. It appends survivors to the oldest generation."""
         before, self._promotions = self._promotions, sum(each["collections"] for each in gc.get_stats()[1:])
-        if (thorough or self._promotions > before) and not survey.heap_is_too_large():
+        if (thorough or self._promotions > before) and not unreachable.heap_is_too_large():
             yield from gc.get_objects(2)[0 if thorough else (before - self._promotions) * _PROMOTED :]
         yield from gc.get_objects(1)
         yield from gc.get_objects(0)[0 if thorough else -_ALL // 4 :]  # with the collector off, it only grows

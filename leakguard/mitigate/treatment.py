@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from leakguard.detect.series import Series
-from leakguard.detect.trend import FLOORS, floor_rate
-from leakguard.diagnose import cycles
-from leakguard.diagnose.quiet import hands_off
-from leakguard.diagnose.roots import Roots
-from leakguard.diagnose.situation import Lead, Situation
-from leakguard.finding import Mitigation
+from leakguard.engine.sampler import Sampler
+from leakguard.inspect.heap.roots import Roots
+from leakguard.inspect.quiet import hands_off
+from leakguard.inspect.source import cycles
+from leakguard.judge.trend import FLOORS, floor_rate
 from leakguard.mitigate import frames, graphs
 from leakguard.mitigate.targets import Finder
+from leakguard.model.evidence import Lead, Situation
+from leakguard.model.finding import Mitigation
+from leakguard.model.series import Series
 from leakguard.probes import device, graph, heap
 from leakguard.probes.clock import NEVER, Clock
-from leakguard.probes.sampler import Sampler
 
 _PROBATION_STEPS = 48
 _SHARE = 0.015  # of the step time, for the quick passes and again for the thorough ones

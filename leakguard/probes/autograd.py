@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from leakguard.model.sample import Sample
 from leakguard.probes import graph
 from leakguard.probes.clock import Clock
-from leakguard.sample import Sample
 from leakguard.torch_private import nodes_created
 
 _SHARE_OF_TIME = 0.0003

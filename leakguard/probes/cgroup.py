@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from leakguard.model.sample import Ceiling
 from leakguard.probes import procfs
-from leakguard.sample import Ceiling
 
 _UNLIMITED = 2**62  # v1 writes "no limit" as 2**63 less a page
 

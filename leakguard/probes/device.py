@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from leakguard.sample import Ceiling, Sample
+from leakguard.model.sample import Ceiling, Sample
 
 _CALLS_PER_DISCOVERY = 32
 _SIGNALS = (

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from leakguard.model.sample import MIB, Sample
 from leakguard.probes.host import RssProbe
-from leakguard.sample import MIB, Sample
 
 # Freeing a block of up to 32 MiB would raise glibc's mmap threshold for the rest of the run.
 # The pages are never touched, so the size costs nothing.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.utils.hooks import RemovableHandle
 
-from leakguard.sample import Sample
+from leakguard.model.sample import Sample
 
 
 class HooksProbe:

@@ -7,9 +7,9 @@ import sys
 
 import psutil
 
+from leakguard.model.sample import Sample
 from leakguard.probes import procfs
 from leakguard.probes.procfs import PAGE_BYTES
-from leakguard.sample import Sample
 
 OWN_FDS = "/proc/self/fd"
 

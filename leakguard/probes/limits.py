@@ -7,9 +7,9 @@ import sys
 
 import psutil
 
+from leakguard.model.sample import KIB, Ceiling, Sample
 from leakguard.probes import procfs
 from leakguard.probes.cgroup import cgroup_ceiling
-from leakguard.sample import KIB, Ceiling, Sample
 
 
 def _soft_limit(name: str) -> int | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from leakguard.model.sample import Sample
 from leakguard.probes.device import DeviceProbe
-from leakguard.sample import Sample
 
 
 def _start() -> Any:

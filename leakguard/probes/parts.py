@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from leakguard.alerts import log
-from leakguard.sample import Sample
+from leakguard.model.sample import Sample
 
 
 class StepParts:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 
+from leakguard.model.sample import KIB, Sample
 from leakguard.probes import procfs
-from leakguard.sample import KIB, Sample
 
 
 class Peaks:

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 import psutil
 
+from leakguard.model.sample import KIB, MIB, Sample
 from leakguard.probes import procfs
 from leakguard.probes.host import portable_memory
-from leakguard.sample import KIB, MIB, Sample
 
 _SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty|Shared_Dirty): +(\d+)")
 _COHORT_TICKS = 50  # half a second: a loader starts its workers back to back

@@ -7,8 +7,8 @@ import os
 
 from torch.utils.tensorboard import SummaryWriter, summary
 
+from leakguard.model.sample import tag
 from leakguard.report.tensorboard import FileBoard, is_remote
-from leakguard.sample import tag
 
 # TensorBoard colours by run and has no legend, so only signals that must be compared share a chart.
 _DEVICE_CHARTS = {

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from leakguard.alerts import Fuse
 from leakguard.config import Config
-from leakguard.finding import Finding
+from leakguard.fuse import Fuse
+from leakguard.model.finding import Finding
+from leakguard.model.sample import SIGNALS, Sample, scalars
 from leakguard.probes.device import DeviceProbe
 from leakguard.report import dashboard, record, tensorboard
 from leakguard.report.tensorboard import Board
-from leakguard.sample import SIGNALS, Sample, scalars
 from leakguard.version import __version__
 
 _RECORD_SECONDS = 2.0

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from leakguard.errors import RecordError
-from leakguard.finding import Finding, merge
-from leakguard.sample import DRAWN, Sample
+from leakguard.model.finding import Finding, merge
+from leakguard.model.sample import DRAWN, Sample
 
 FORMAT, VERSION = "leakguard-run", 1
 FOLDER = "leakguard"

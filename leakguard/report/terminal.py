@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from leakguard.finding import Finding, merge
+from leakguard.model.finding import Finding, merge
+from leakguard.model.sample import SIGNALS
 from leakguard.report.record import Record
-from leakguard.sample import SIGNALS
 from leakguard.wording import count, plain, size
 
 BLOCKS, ASCII = "▁▂▃▄▅▆▇█", "_.-=+*#@"

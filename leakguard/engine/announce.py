@@ -1,0 +1,167 @@
+"""Tells the user of each finding once, whichever ranks have it, and settles how the run ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from leakguard import alerts
+from leakguard.config import Config
+from leakguard.engine import ranks
+from leakguard.engine.ranks import Notice
+from leakguard.fuse import Fuse
+from leakguard.model.finding import Finding, merge
+from leakguard.probes.clock import Clock
+from leakguard.report.outputs import Outputs
+from leakguard.wording import plain
+
+_ENDINGS = ("raise", "stop")
+_WAIT_TO_END = 30.0  # seconds
+_WAIT_TO_SHOW = 10.0
+
+
+class Announcer:
+    """`book` holds the findings by fingerprint. It belongs to the integration, and outlives the run."""
+
+    def __init__(self, config: Config, book: dict[str, Finding], outputs: Outputs, clock: Clock) -> None:
+        self.peers: ranks.Peers | None = None
+        self.ending: str | None = None
+        """`raise` or `stop`, once every rank knows."""
+        self.unanimous = True
+        self.fuse = Fuse("talking to the other ranks")
+        self._config, self._book, self._outputs, self._clock = config, book, outputs, clock
+        self._wish: str | None = None
+        self._own: dict[str, Notice] = {}
+        self._actions: dict[str, str] = {}  # of every rank's findings in this run
+        self._shown: set[object] = set()
+        self._waiting: set[str] = set()
+        self._met = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of this run."""
+        return [self._book[fingerprint] for fingerprint in self._actions]
+
+    @property
+    def wants_to_end(self) -> bool:
+        return self.ending is None and (
+            self._wish is not None or (self.peers is not None and self.peers.end_step is not None)
+        )
+
+    @property
+    def raises_alone(self) -> bool:
+        return self._wish == "raise" and self.peers is None
+
+    def update(self, finding: Finding) -> None:
+        """New figures for a finding, which are not worth a message."""
+        key = finding.fingerprint
+        self._own[key] = finding, self._own[key][1]
+        self._book[key] = merge([finding, self._book[key]])[0] if self.peers and key in self._book else finding
+        self._outputs.note(finding)
+
+    def announce(self, finding: Finding, action: str) -> None:
+        action = self._enter(finding, action)
+        if action in _ENDINGS:
+            self._wish = ranks.gravest([action, self._wish or action])
+        if self.peers is not None:
+            self.fuse(self.peers.post, finding, action)
+            if action in _ENDINGS:
+                self.fuse(self.peers.close_gate)
+        if self.peers is None or not self.fuse(self.peers.has_speaker):
+            self._show([finding.fingerprint])
+
+    def look(self) -> None:
+        """Called every `sync_every` steps."""
+        if self.peers is None or self._met:
+            return
+        if self._config.can_end_run:
+            self.fuse(self.peers.pass_gate, self._clock.step)
+        if self.peers.rank == 0 and not self.wants_to_end:
+            # A finding waits one look, for the other ranks that have the same bug.
+            ready, self._waiting = self._waiting, set()
+            for finding, action in self.fuse(self.peers.notices) or []:
+                key = finding.fingerprint
+                own = [self._own[key][0]] if finding.rank == 0 else []  # it is fresher than its post
+                self._book[key], self._actions[key] = merge([*own, finding])[0], action
+                self._waiting.add(key)
+            self._show(key for key in self._actions if key in ready)
+
+    def settle(self) -> None:
+        """End now, if this is the step that the ranks have named."""
+        if self.peers is None or self.fuse.blown:
+            self.ending, self.unanimous = self._wish, self.peers is None
+            self._show(self._own)
+        elif self.peers.end_step is not None and self._clock.step >= self.peers.end_step:
+            self._meet(self.peers, finished=False)
+
+    def finish(self) -> None:
+        if self.peers is not None and not self._met:
+            self._meet(self.peers, finished=True)
+        self.ending = self.ending or self._wish
+        if self._shown and self.ending != "raise":
+            alerts.log.warning(_summary(self.findings))
+
+    def last_words(self, finding: Finding) -> None:
+        """This rank is dying, and nobody else will show why."""
+        self._shown.add(_news(finding, self._enter(finding, "warn")))
+        self._outputs.show(str(finding))
+        alerts.caution(str(finding))
+
+    def abort(self) -> None:
+        if self.peers is not None and not self._met:
+            self._met = True
+            self.fuse(self.peers.leave)
+            self._show(self._actions, dying=True)
+
+    def _enter(self, finding: Finding, action: str) -> str:
+        key = finding.fingerprint
+        self._actions[key] = action = ranks.gravest([action, self._own[key][1]]) if key in self._own else action
+        self._own[key] = finding, action
+        self.update(finding)
+        return action
+
+    def _meet(self, peers: ranks.Peers, finished: bool) -> None:
+        self._met = True
+        for finding, action in self._own.values():
+            self.fuse(peers.post, finding, action)
+        between_looks = self._config.sync_every * self._clock.step_seconds
+        seconds = max(_WAIT_TO_END, 3 * between_looks) if self._config.can_end_run else _WAIT_TO_SHOW
+        spoken_for = peers.rank != 0 and self.fuse(peers.has_speaker)
+        verdict = self.fuse(peers.meet, finished, seconds) or ranks.Verdict([], False)
+        self._book.update((finding.fingerprint, finding) for finding, _ in verdict.notices)
+        agreed = {finding.fingerprint: action for finding, action in verdict.notices}
+        self._actions = agreed | self._actions | agreed  # in the same order on every rank
+        gravest = ranks.gravest(self._actions.values())
+        self.ending, self.unanimous = gravest if gravest in _ENDINGS else None, verdict.unanimous
+        if self.ending is None:
+            peers.end_step = None  # the rank that wanted it has gone
+        if not spoken_for or self.fuse.blown:
+            self._show(self._actions)
+
+    def _show(self, fingerprints: Iterable[str], dying: bool = False) -> None:
+        for key in fingerprints:
+            finding, action = self._book[key], self._actions[key]
+            if _news(finding, action) in self._shown:
+                continue
+            self._shown.add(_news(finding, action))
+            self._outputs.show(str(finding))
+            if action == "log" or dying:
+                alerts.log.warning(str(finding))
+            elif action == "warn" and not (self.ending or self._wish):
+                alerts.warn(str(finding))
+            elif action != "raise":  # there the error carries the message
+                alerts.caution(str(finding))  # a warning made an error must not prevent the checkpoint
+
+
+def _news(finding: Finding, action: str) -> object:
+    """A finding is shown again only if it gains a cause, its mitigation fails or it ends the run."""
+    return finding.fingerprint, action, finding.cause, bool(finding.mitigation and finding.mitigation.cured is False)
+
+
+def _summary(findings: list[Finding]) -> str:
+    lines = [f"LeakGuard: {len(findings)} finding{'s' * (len(findings) > 1)} in this run"]
+    for finding in findings:
+        site = finding.stored_at or finding.created_at or ""
+        lines.append(plain(f"  {finding.cause}: {finding.holder or finding.title}   {site}".rstrip()))
+        if finding.mitigation is not None:
+            lines.append(f"    {finding.mitigation}")
+    return "\n".join(lines)

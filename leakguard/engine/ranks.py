@@ -1,0 +1,169 @@
+"""How ranks share findings and agree to end, through torch.distributed's key-value store.
+
+No collective is used, so nothing here can interleave with the user's own or touch a device, and no rank
+waits for another while the run goes on. One key, the gate, holds the furthest look that any rank has
+passed. A rank that wants to end closes it at the next look, which no rank can then miss, however far apart
+they are. They meet there, or when the run finishes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from leakguard import torch_private
+from leakguard.model.finding import Finding, merge
+
+_BY_WEIGHT = ("log", "warn", "stop", "raise")
+_CLOSED = "end at "
+_GRACE_SECONDS = 5.0
+_runs = itertools.count()  # every rank starts its guards in the same order
+
+Notice = tuple[Finding, str]
+"""A finding and the action that it calls for."""
+
+
+def gravest(actions: Iterable[str]) -> str:
+    return max(actions, key=_BY_WEIGHT.index, default="log")
+
+
+def own_rank() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdigit() and "WORLD_SIZE" in os.environ else 0
+
+
+def connect(every: int) -> Peers | None:
+    """`None` while this process is alone."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    store = torch_private.default_store(f"leakguard/{next(_runs)}")
+    return Peers(store, dist.get_rank(), dist.get_world_size(), every)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    notices: list[Notice]
+    unanimous: bool
+    """Every rank is at the same step, so that a collective such as a checkpoint is safe."""
+
+
+class Peers:
+    def __init__(self, store: torch_private.Store, rank: int, world_size: int, every: int) -> None:
+        self.rank = rank
+        self.end_step: int | None = None
+        self._store, self._world_size, self._every = store, world_size, every
+        self._posts: dict[tuple[int, str], Notice] = {}
+        self._read = self._own_growth = 0
+        self._arrived = False
+        self._began = time.monotonic()
+        self._note_gate(store.compare_set("gate", "", "0"))
+        if rank == 0:
+            store.add("speaker", 1)
+        store.add("joined", 1)
+
+    def share(self, key: str, value: object) -> None:
+        self._store.set(key, json.dumps(value))
+
+    def shared(self, key: str) -> object:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def has_speaker(self) -> bool:
+        """Whether rank 0 is guarded and still there to show everyone's findings."""
+        return self._count("speaker") > 0
+
+    def neighbours_growth(self, own: float) -> float:
+        """Tells this rank's bytes a step, and gives those of the other ranks on its host."""
+        change, self._own_growth = int(own) - self._own_growth, int(own)
+        if not (change or own):
+            return 0
+        return int(self._store.add(f"growth/{socket.gethostname()}", change)) - self._own_growth
+
+    def post(self, finding: Finding, action: str) -> None:
+        self.share(f"post/{self._store.add('posts', 1)}", [finding.to_dict(), action])
+
+    def pass_gate(self, step: int) -> None:
+        """Every rank calls this at each multiple of `every`."""
+        self._store.add("heartbeats", 1)
+        while self.end_step is None and self._gate < step:
+            self._note_gate(self._store.compare_set("gate", str(self._gate), str(step)))
+
+    def close_gate(self) -> None:
+        while self.end_step is None:
+            self._note_gate(self._store.compare_set("gate", str(self._gate), f"{_CLOSED}{self._gate + self._every}"))
+
+    def notices(self) -> list[Notice]:
+        """Everyone's, merged. Only one rank at a time needs them, which keeps the traffic linear in ranks."""
+        for number in range(self._read + 1, self._count("posts") + 1):
+            post = self.shared(f"post/{number}")
+            if not isinstance(post, list):  # numbered, but not written yet
+                break
+            finding = Finding.from_dict(post[0])
+            self._posts[finding.rank, finding.fingerprint] = finding, post[1]
+            self._read = number
+        # A merged finding has the figures of the rank where it is gravest.
+        posts = sorted(self._posts.values(), key=lambda post: (-_BY_WEIGHT.index(post[1]), post[0].rank))
+        actions = {finding.fingerprint: action for finding, action in reversed(posts)}
+        return [(finding, actions[finding.fingerprint]) for finding in merge(finding for finding, _ in posts)]
+
+    def meet(self, finished: bool, seconds: float) -> Verdict:
+        """Wait for the other guarded ranks until they have been silent for `seconds`. The last speaks for all."""
+        # After a very short run, the others may not have begun theirs.
+        _wait(lambda: self._count("joined") >= self._world_size, self._began + _GRACE_SECONDS - time.monotonic())
+        self._arrive(in_step=not finished)
+        heartbeats = -1
+        while heartbeats < (heartbeats := self._count("heartbeats")):
+            if _wait(lambda: self._store.check(["verdict"]), seconds):
+                break
+        verdict = self.shared("verdict")
+        if not isinstance(verdict, list):
+            self._store.add("out of step", 1)  # a latecomer must not count on this rank
+            self.leave()
+            return Verdict(self.notices(), False)
+        self.leave()
+        if self.rank == 0:  # the store may live in this process
+            _wait(lambda: self._count("left") >= self._count("joined"), _GRACE_SECONDS)
+        return Verdict([(Finding.from_dict(finding), action) for finding, action in verdict[0]], verdict[1])
+
+    def leave(self) -> None:
+        """Go without waiting, so that nobody waits for this rank either."""
+        if self.rank == 0:
+            self._store.add("speaker", -1)
+        self.neighbours_growth(0)
+        if not self._arrived:
+            self._arrive(in_step=False)
+        self._store.add("left", 1)
+
+    def _arrive(self, in_step: bool) -> None:
+        self._arrived = True
+        if not in_step:
+            self._store.add("out of step", 1)
+        if self._store.add("arrived", 1) >= (joined := self._count("joined")):
+            unanimous = joined == self._world_size and not self._count("out of step")
+            self.share("verdict", [[(finding.to_dict(), action) for finding, action in self.notices()], unanimous])
+
+    def _note_gate(self, value: bytes) -> None:
+        text = value.decode()
+        self._gate = int(text.removeprefix(_CLOSED))
+        self.end_step = self._gate if text.startswith(_CLOSED) else None
+
+    def _count(self, key: str) -> int:
+        return int(self._store.add(key, 0))
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not done():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+    return True

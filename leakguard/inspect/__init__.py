@@ -1,0 +1,1 @@
+"""Looks at live objects, and returns plain data."""

@@ -1,0 +1,1 @@
+"""Walks the heap without running any of the user's code."""

@@ -1,0 +1,264 @@
+"""What an object refers to, under the names that a user would type, with indices erased.
+
+Only built-in methods and descriptors are called, each of which copies in one go, so a container that
+another thread is changing, or whose class overrides everything, does no harm.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import gc
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType, FunctionType, TracebackType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakguard import torch_private
+from leakguard.inspect.heap.frames import stack, variables
+from leakguard.inspect.heap.layout import LRU_CACHE, Kind, Layout, Layouts, kind_of
+from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
+from leakguard.torch_private import TensorBase
+
+ITEMS = "[]"
+TRACEBACK = ".__traceback__"
+GRAD = ".grad"
+_MOST_NAMED_KEYS = 16
+_MOST_SKIPPED = 500_000
+_has_digit = re.compile(r"\d").search
+
+
+class Edge(NamedTuple):
+    label: str
+    children: Sequence[Any]
+    entries: float = 1
+    """The entries under this label, of which `children` may be a sample."""
+    weight: float = 1
+    """How many children each sampled one stands for."""
+    capacity: float = 0
+    """The most entries that there can be, where the container says."""
+
+
+def edges(thing: object, layout: Layout, most: int) -> list[Edge]:
+    """`most` bounds the children given for one label."""
+    found: list[Edge] = []
+    # What cannot be read is passed over: a census with a hole is better than none.
+    with contextlib.suppress(Exception):
+        if reader := _READERS.get(layout.kind):
+            found.extend(reader(thing, layout, most))
+        if layout.kind not in _NO_ATTRIBUTES:
+            found.extend(_attribute_edges(attributes(thing, layout)))
+            if layout.user_classes:
+                found.append(Edge(".__class__", layout.user_classes))
+    return found
+
+
+def children(things: Sequence[object], label: str, layouts: Layouts, most: int) -> list[Any]:
+    return [c for t in things for edge in edges(t, layouts.of(t), most) if edge.label == label for c in edge.children]
+
+
+def attributes(thing: object, layout: Layout) -> dict[Any, Any]:
+    found = dict.copy(layout.namespace.__get__(thing)) if layout.namespace is not None else {}
+    for name, slot in layout.slots:
+        with contextlib.suppress(AttributeError):
+            found[name] = slot.__get__(thing)
+    if layout.kind is Kind.MODULE:
+        for name in torch_private.MODULE_MEMBERS:
+            members = found.pop(name, None)
+            if issubclass(type(members), dict):
+                found.update(dict.items(members))
+    return found
+
+
+def _attribute_edges(found: dict[Any, Any]) -> Iterator[Edge]:
+    numbered = []
+    for name, value in found.items():
+        if value is None:
+            continue
+        if type(name) is not str or name.isdigit():
+            yield Edge(ITEMS, (value,))
+        elif _has_digit(name):
+            numbered.append((name, value))
+        else:
+            yield Edge("." + name, (value,))
+    # `layer1` is a name, but a crowd of `buffer_17`s is a container in disguise.
+    for name, value in numbered:
+        yield Edge(".*" if len(numbered) > _MOST_NAMED_KEYS else "." + name, (value,))
+
+
+def _thinned(entries: Iterator[Any], length: int, most: int) -> list[Any]:
+    reach = min(length, _MOST_SKIPPED)
+    return list(itertools.islice(entries, 0, reach, -(-reach // most)))
+
+
+def _sequence(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    base = layout.base
+    if not (length := base.__len__(thing)):
+        return
+    if base in (list, tuple):
+        stride = -(-length // most)
+        sample = base.__getitem__(thing, slice((length - 1) % stride, None, stride))  # ends with the newest
+    else:
+        sample = _thinned(base.__iter__(thing), length, most)
+    if base is tuple and length <= _MOST_NAMED_KEYS and (names := _field_names(layout, length)):
+        yield from _attribute_edges(dict(zip(names, tuple.__iter__(thing), strict=True)))
+        return
+    weight = length / len(sample)
+    filled = [entry for entry in sample if entry is not None]
+    capacity = collections.deque.maxlen.__get__(thing) if base is collections.deque else None
+    if capacity is None and base is list and len(filled) < len(sample):
+        capacity = length  # a table of slots
+    yield Edge(ITEMS, filled, len(filled) * weight, weight, capacity or 0)
+
+
+def _field_names(layout: Layout, length: int) -> tuple[str, ...] | None:
+    names = class_attribute(layout.cls, "__dict__").get("_fields")
+    return names if type(names) is tuple and len(names) == length else None
+
+
+def _mapping(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    length = dict.__len__(thing)
+    if length > _MOST_NAMED_KEYS:
+        sample = [*_thinned(iter(dict.keys(thing)), length, most), *_thinned(iter(dict.values(thing)), length, most)]
+        yield Edge(ITEMS, sample, length, 2 * length / len(sample))
+        return
+    for key, value in list(dict.items(thing)):
+        if type(key) is str and len(key) <= 40 and not _has_digit(key):
+            yield Edge(f"[{key!r}]", (value,))
+        else:
+            yield Edge(ITEMS, (key, value))
+
+
+def grad_of(tensor: Any) -> Any:
+    """Reading `.grad` of a tensor that cannot have one would warn."""
+    can_have = TensorBase.is_leaf.__get__(tensor) or TensorBase.retains_grad.__get__(tensor)
+    return TensorBase.grad.__get__(tensor) if can_have else None
+
+
+def _tensor(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    if (grad := grad_of(thing)) is not None:
+        yield Edge(GRAD, (grad,))
+    for name, registered in torch_private.tensor_hooks(thing):
+        yield Edge("." + name, (registered,))
+
+
+def _array(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    if (base := np.ndarray.base.__get__(thing)) is not None:
+        yield Edge(".base", (base,))
+    array = np.ndarray.view(thing, type=np.ndarray)
+    if array.dtype == object and array.size:
+        sample = array.flat[:: -(-array.size // most)].tolist()
+        yield Edge(ITEMS, [entry for entry in sample if entry is not None], array.size, array.size / len(sample))
+
+
+def _function(thing: FunctionType, layout: Layout, most: int) -> Iterator[Edge]:
+    code = thing.__code__
+    for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
+        for value in gc.get_referents(cell):
+            yield Edge(f".<closure {name}>", (value,))
+    if is_user_file(code.co_filename):
+        positional = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(thing.__defaults__ or ()), strict=False
+        )
+        for name, value in (*positional, *(thing.__kwdefaults__ or {}).items()):
+            yield Edge(f".<default {name}>", (value,))
+        yield from _attribute_edges(dict(thing.__dict__))
+
+
+def _method(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    yield Edge(".__self__", (thing.__self__,))
+
+
+def _class(thing: type, layout: Layout, most: int) -> Iterator[Edge]:
+    members = dict(class_attribute(thing, "__dict__"))
+    if is_user_class(thing):
+        yield from _attribute_edges({n: v for n, v in members.items() if type(v) is FunctionType or n[:2] != "__"})
+    else:  # of a library's class, only its registries
+        yield from _attribute_edges({n: v for n, v in members.items() if _is_registry(v) and n[:2] != "__"})
+
+
+def _is_registry(member: object) -> bool:
+    if issubclass(type(member), list | dict | set):
+        return True
+    is_descriptor = any("__get__" in class_attribute(c, "__dict__") for c in class_attribute(type(member), "__mro__"))
+    return kind_of(type(member))[0] is Kind.INSTANCE and not is_descriptor
+
+
+def _generator(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    if thing.gi_frame is not None and not thing.gi_running and is_user_file(thing.gi_code.co_filename):
+        for name, value in variables(thing.gi_frame).items():
+            yield Edge(f".<local {name}>", (value,))
+
+
+def _frame(thing: FrameType, layout: Layout, most: int) -> Iterator[Edge]:
+    # A running frame shows the collector no variables, which is right: they are roots of their own.
+    shared = {id(thing.f_globals), id(thing.f_builtins), id(thing.f_back)}
+    yield Edge(".<locals>", [value for value in gc.get_referents(thing) if id(value) not in shared])
+
+
+def traceback_of(error: BaseException) -> TracebackType | None:
+    entry: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    return entry
+
+
+def traceback_frames(error: BaseException, most: int) -> tuple[list[FrameType], int]:
+    """The frames that an exception keeps, callers included, and the length of its traceback."""
+    frames: dict[int, FrameType] = {}
+    entry, length = traceback_of(error), 0
+    while entry is not None and length < _MOST_SKIPPED:
+        if length < most:
+            for frame in itertools.takewhile(lambda each: id(each) not in frames, stack(entry.tb_frame)):
+                frames[id(frame)] = frame
+        entry, length = entry.tb_next, length + 1
+    return list(frames.values()), length
+
+
+def _exception(thing: BaseException, layout: Layout, most: int) -> Iterator[Edge]:
+    frames, length = traceback_frames(thing, most)
+    if frames:
+        yield Edge(TRACEBACK, frames, length, max(1, length / most))
+    for name in ("args", "__cause__", "__context__"):
+        if (value := getattr(BaseException, name).__get__(thing)) is not None:
+            yield Edge("." + name, (value,))
+
+
+def _cache(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    info = LRU_CACHE.cache_info(thing)
+    if not 0 < info.currsize <= _MOST_SKIPPED:
+        return
+    held = [each for each in gc.get_referents(thing) if each is not thing.__dict__]
+    if info.maxsize is None:
+        held = [part for each in held if type(each) is dict for part in gc.get_referents(each)]
+    sample = held[:: -(-len(held) // most) | 1]  # an odd stride meets keys and values alike
+    yield Edge(".<cache>", sample, info.currsize, len(held) / len(sample), info.maxsize or 0)
+
+
+def _native(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
+    if layout.cls is contextvars.ContextVar:  # its value belongs to the thread's context
+        yield Edge(".get()", (thing.get(None),))
+    named = attributes(thing, layout)
+    known = {*map(id, named.values()), id(layout.namespace.__get__(thing)) if layout.namespace else 0}
+    inner = [each for each in gc.get_referents(thing)[:most] if id(each) not in known and each is not type(thing)]
+    if inner:
+        yield Edge(f".<{layout.name}>", inner, len(inner))
+
+
+_READERS: dict[Kind, Callable[[Any, Layout, int], Iterator[Edge]]] = {
+    Kind.SEQUENCE: _sequence,
+    Kind.MAPPING: _mapping,
+    Kind.TENSOR: _tensor,
+    Kind.ARRAY: _array,
+    Kind.FUNCTION: _function,
+    Kind.METHOD: _method,
+    Kind.CLASS: _class,
+    Kind.GENERATOR: _generator,
+    Kind.FRAME: _frame,
+    Kind.EXCEPTION: _exception,
+    Kind.CACHE: _cache,
+    Kind.NATIVE: _native,
+}
+_NO_ATTRIBUTES = {Kind.ATOM, Kind.SHARED, Kind.OWN, Kind.FUNCTION, Kind.METHOD, Kind.CLASS, Kind.FRAME}

@@ -1,0 +1,160 @@
+"""What kind of thing each type is, worked out without running any of the user's code."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import enum
+import functools
+import io
+import mmap
+import socket
+import subprocess
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from leakguard.inspect.usercode import class_attribute, is_user_class, module_of
+
+
+class Kind(enum.Enum):
+    ATOM = enum.auto()
+    SHARED = enum.auto()
+    """Code and machinery, which belongs to no holder."""
+    OWN = enum.auto()
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    FUNCTION = enum.auto()
+    METHOD = enum.auto()
+    CLASS = enum.auto()
+    GENERATOR = enum.auto()
+    FRAME = enum.auto()
+    EXCEPTION = enum.auto()
+    CACHE = enum.auto()
+    MODULE = enum.auto()
+    INSTANCE = enum.auto()
+    NATIVE = enum.auto()
+    """Written in C: only the collector knows what it refers to."""
+
+
+LRU_CACHE: Any = type(functools.lru_cache()(id))
+_KINDS: dict[int, Kind] = {
+    id(cls): kind
+    for kind, classes in {
+        Kind.ATOM: (str, bytes, bytearray, int, float, complex, np.generic, range, weakref.ref, *weakref.ProxyTypes),
+        Kind.SHARED: (
+            *(types.NoneType, types.ModuleType, types.CodeType, types.TracebackType, types.BuiltinFunctionType),
+            *(types.GetSetDescriptorType, types.MemberDescriptorType, torch.dtype, torch.device, enum.Enum),
+        ),
+        Kind.SEQUENCE: (list, tuple, collections.deque, set, frozenset),
+        Kind.MAPPING: (dict,),
+        Kind.TENSOR: (torch.Tensor,),
+        Kind.ARRAY: (np.ndarray,),
+        Kind.FUNCTION: (types.FunctionType,),
+        Kind.METHOD: (types.MethodType,),
+        Kind.CLASS: (type,),
+        Kind.GENERATOR: (types.GeneratorType,),
+        Kind.FRAME: (types.FrameType,),
+        Kind.EXCEPTION: (BaseException,),
+        Kind.CACHE: (LRU_CACHE,),
+        Kind.MODULE: (torch.nn.Module,),
+    }.items()
+    for cls in classes
+}
+_HANDLES = {id(cls) for cls in (io.FileIO, socket.socket, mmap.mmap, threading.Thread, subprocess.Popen)}
+_C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    cls: type
+    name: str
+    kind: Kind
+    base: Any
+    """The built-in class whose methods are safe to call on an instance."""
+    size_of: Callable[[Any], int]
+    namespace: Any
+    """The descriptor of an instance's `__dict__`, if it has one."""
+    slots: tuple[tuple[str, Any], ...]
+    user_classes: tuple[type, ...]
+    is_handle: bool
+    hides_memory: bool
+    """An extension type, whose size says nothing about what it has allocated."""
+
+
+class Layouts:
+    """A cache that lives for one search, so that it keeps no class alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Layout] = {}
+
+    def of(self, thing: object) -> Layout:
+        # Not `isinstance`, which reads `__class__`, nor the class as a key, which a metaclass can hook.
+        cls = type(thing)
+        layout = self._known.get(id(cls))
+        if layout is None:
+            layout = self._known[id(cls)] = _describe(cls)
+        return layout
+
+
+def kind_of(cls: type) -> tuple[Kind, type]:
+    """The kind of a class's instances, and the base class that makes it so."""
+    if module_of(cls).startswith("leakguard.") and not issubclass(cls, BaseException):
+        return Kind.OWN, cls
+    for base in class_attribute(cls, "__mro__"):
+        if kind := _KINDS.get(id(base)):
+            return kind, base
+    return Kind.INSTANCE, object
+
+
+def _describe(cls: type) -> Layout:
+    kind, base = kind_of(cls)
+    lineage = class_attribute(cls, "__mro__")
+    members = [class_attribute(each, "__dict__") for each in lineage]
+    in_python = [_is_python_class(each) for each in lineage]
+    native = [each for each, is_python in zip(lineage, in_python, strict=True) if not is_python][:-1]
+    if kind is Kind.INSTANCE and native and not issubclass(cls, torch.autograd.function.FunctionCtx):
+        kind = Kind.NATIVE
+    return Layout(
+        cls=cls,
+        name=class_attribute(cls, "__name__"),
+        kind=kind,
+        base=base,
+        size_of=next(m["__sizeof__"] for m in members if type(m.get("__sizeof__")) is types.MethodDescriptorType),
+        namespace=next((m["__dict__"] for m in members if type(m.get("__dict__")) in _C_DESCRIPTORS), None),
+        slots=tuple(
+            (name, slot)
+            for member in members
+            if "__slots__" in member
+            for name, slot in member.items()
+            if type(slot) is types.MemberDescriptorType
+        ),
+        user_classes=tuple(each for each, own in zip(lineage, in_python, strict=True) if own and is_user_class(each)),
+        is_handle=any(id(each) in _HANDLES for each in lineage),
+        hides_memory=kind is Kind.NATIVE and any(not _is_standard(each) for each in native),
+    )
+
+
+def _is_python_class(cls: type) -> bool:
+    """pybind11's classes have a Python class's flags, but a `__new__` written in C."""
+    in_c = type(class_attribute(cls, "__dict__").get("__new__")) is types.BuiltinFunctionType
+    return not in_c and class_attribute(cls, "__flags__") & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def _is_standard(cls: type) -> bool:
+    """Whether a C type is one of Python's own. One that names no module poses as a built-in."""
+    top = module_of(cls).partition(".")[0]
+    if top == "builtins":
+        name = class_attribute(cls, "__name__")
+        return name in vars(builtins) or name.islower()
+    return top in sys.stdlib_module_names

@@ -1,0 +1,112 @@
+"""Finds containers that grow inside libraries, such as a logger's handlers, and a name for each."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import linecache
+from collections.abc import Container
+from types import ModuleType
+from typing import Any
+
+from leakguard.inspect.heap import unreachable
+from leakguard.inspect.heap.layout import Kind
+from leakguard.inspect.heap.roots import Path
+from leakguard.inspect.heap.routes import Search
+from leakguard.inspect.usercode import is_user_file, module_globals, module_of
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_LEAST_LENGTH = 2
+_LEAST_GAIN = 2
+_MOST_AT_ONCE = 24
+_SEARCH_SECONDS = 0.25
+_OBJECTS_A_PAUSE = 150_000
+_OVERLAP = 2000  # objects that die between two pauses shift the rest
+
+
+class Scan:
+    """The lengths of all mutable containers that are not the guard's, by id, taken over several short pauses."""
+
+    def __init__(self) -> None:
+        self.lengths: dict[int, int] = {}
+        self.homes: dict[int, str] = {}
+        """For a container that is an attribute: its owner's module."""
+        self.own = {id(linecache.cache)}
+        self.finished = False
+        self._position = 0
+
+    def advance(self) -> None:
+        things = unreachable.oldest_first()
+        end = self._position + _OBJECTS_A_PAUSE
+        self.finished = end >= len(things)
+        things, self._position = things[self._position : end], end - _OVERLAP
+        self.own.update(map(id, _containers_of([is_user_file])))
+        for kind, base, group in unreachable.by_type(things):
+            if kind is Kind.OWN:
+                self.own.update(map(id, _containers_of(group)))
+            elif kind is Kind.CLASS:
+                for cls in group:
+                    self._note(module_of(cls), _containers_of([cls]))
+            elif kind in (Kind.INSTANCE, Kind.CACHE) and (home := module_of(type(group[0]))) != "builtins":
+                self._note(home, _containers_of(group))
+            elif base is ModuleType:
+                for names in map(module_globals, group):
+                    self._note(str(names.get("__name__")), _containers(list(names.values())))
+            elif issubclass(base, _CONTAINERS):
+                self._measure(group, base)
+
+    def _note(self, home: str, attributes: list[Any]) -> None:
+        self.homes.update(dict.fromkeys(map(id, attributes), home))
+        # The collector does not list a dict of strings, numbers and arrays, only its owner.
+        self._measure([each for each in attributes if type(each) is dict and not gc.is_tracked(each)], dict)
+
+    def _measure(self, containers: list[Any], base: Any) -> None:
+        sizes = zip(map(id, containers), map(base.__len__, containers), strict=True)
+        self.lengths.update((key, length) for key, length in sizes if length >= _LEAST_LENGTH)
+
+
+def _containers_of(owners: list[Any]) -> list[Any]:
+    """Their attributes that are containers, whether or not a `__dict__` lies between."""
+    direct = _containers(gc.get_referents(*owners))
+    small = [part for part in direct if type(part) is dict and len(part) < 100]
+    return direct + _containers(gc.get_referents(*small))
+
+
+def _containers(things: list[Any]) -> list[Any]:
+    return [thing for thing in things if issubclass(type(thing), _CONTAINERS)]
+
+
+class Strays:
+    def __init__(self) -> None:
+        self.steps = (0, 0)
+        """Of the first scan and the latest."""
+        self.unnamed: dict[int, str | None] = {}
+        """The ids of containers that have grown, each with its home if that is known."""
+        self._first: dict[int, int] = {}
+        self._dealt_with: set[int] = set()
+
+    @property
+    def compared(self) -> int:
+        return self.steps[1] - self.steps[0]
+
+    def is_due(self, step: int) -> bool:
+        """A scan is dear, so each compares at least twice as many steps as the last."""
+        return step - self.steps[0] >= 2 * self.compared
+
+    def compare(self, scan: Scan, step: int, reached: Container[int]) -> None:
+        lengths = {key: size for key, size in scan.lengths.items() if key not in reached and key not in scan.own}
+        self.steps = self.steps[0] or step, step
+        self._first = {key: self._first.get(key, size) for key, size in lengths.items()}
+        gains = {key: size - self._first[key] for key, size in lengths.items()}
+        grown = [key for key, gain in gains.items() if gain >= _LEAST_GAIN and key not in self._dealt_with]
+        grown.sort(key=gains.__getitem__, reverse=True)
+        self.unnamed = {key: scan.homes.get(key) for key in grown[:_MOST_AT_ONCE]}
+
+    def name(self) -> list[Path]:
+        """Any module that imports a logger leads to all of them; the one that defines it gives the natural name."""
+        wanted, self.unnamed = self.unnamed, {}
+        self._dealt_with.update(wanted)
+        routes = Search(wanted, None, _SEARCH_SECONDS / 2, only={*filter(None, wanted.values())}).routes
+        if rest := wanted.keys() - routes.keys():
+            routes |= Search(rest, None, _SEARCH_SECONDS).routes
+        return sorted({route.path for route in routes.values() if route.path.labels}, key=str)

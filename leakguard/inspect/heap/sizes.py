@@ -1,0 +1,84 @@
+"""What one tensor, array or other object takes up."""
+
+from __future__ import annotations
+
+import io
+import mmap
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from leakguard import torch_private
+from leakguard.inspect.heap.layout import Kind, Layout
+from leakguard.torch_private import TensorBase
+
+HOST = "host"
+TENSOR_BYTES = 400
+"""A tensor's own structures in host memory, whatever its device."""
+NODE_BYTES = 600
+_OBJECT_HEADER = 16
+
+
+class Block(NamedTuple):
+    """A storage, as seen through one tensor."""
+
+    identity: int
+    place: str
+    size: int
+    used: int
+    """The bytes of it that the tensor shows."""
+    shared: bool
+
+
+def blocks(tensor: torch.Tensor) -> list[Block]:
+    """Nothing for a meta tensor, or for a wrapper subclass, whose attributes hold the real ones."""
+    if getattr(type(tensor), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
+        return []
+    try:
+        device = TensorBase.device.__get__(tensor)
+        if device.type == "meta":
+            return []
+        dense = TensorBase.layout.__get__(tensor) == torch.strided
+        place = HOST if device.type == "cpu" else f"{device.type}:{device.index or 0}"
+        return [_block(part, place) for part in ([tensor] if dense else torch_private.sparse_parts(tensor))]
+    except RuntimeError:  # a layout with no storage to show
+        return []
+
+
+def stored_bytes(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(block.size for tensor in tensors for block in blocks(tensor))
+
+
+def _block(tensor: torch.Tensor, place: str) -> Block:
+    identity, size, shared = torch_private.storage_of(tensor)
+    return Block(identity, place, size, TensorBase.numel(tensor) * TensorBase.element_size(tensor), shared)
+
+
+def own_bytes(thing: Any, layout: Layout) -> int:
+    """The object's host memory, without what it refers to. An array counts its data if it owns them."""
+    if layout.kind is Kind.TENSOR:
+        return TENSOR_BYTES
+    try:
+        if issubclass(layout.cls, mmap.mmap):
+            return mmap.mmap.__len__(thing) if _is_anonymous(thing) else 0
+        if issubclass(layout.cls, io.StringIO):  # its own figure leaves the text out
+            return io.StringIO.tell(thing)
+        return layout.size_of(thing) + _OBJECT_HEADER
+    except Exception:
+        return 0
+
+
+def _is_anonymous(mapping: mmap.mmap) -> bool:
+    try:
+        mmap.mmap.size(mapping)  # the size of its file
+    except OSError:
+        return True
+    return False
+
+
+def array_use(array: Any) -> tuple[int, int]:
+    """The bytes that an array owns, and those that it shows."""
+    shown = np.ndarray.nbytes.__get__(array)
+    return (shown if np.ndarray.base.__get__(array) is None else 0), shown

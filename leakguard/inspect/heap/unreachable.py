@@ -1,0 +1,74 @@
+"""One pass over the collector's objects, for what a census from the user's roots did not reach."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+from collections.abc import Container
+from types import FunctionType
+from typing import Any
+
+from leakguard import torch_private
+from leakguard.inspect.heap.edges import grad_of
+from leakguard.inspect.heap.layout import Kind, kind_of
+from leakguard.inspect.heap.roots import UNREACHED, Path, Root
+from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
+from leakguard.probes.graph import has_graph
+
+WITH_GRAD_GRAPH, WITH_GRAPH, PLAIN = "tensor with a graph in .grad", "tensor with a graph", "tensor"
+CTX = " ctx"
+_MOST_BLOCKS = 5_000_000
+
+
+def heap_is_too_large() -> bool:
+    """Listing or collecting every object cannot be interrupted, and would then take seconds."""
+    return sys.getallocatedblocks() > _MOST_BLOCKS
+
+
+def oldest_first() -> list[Any]:
+    """The collector's objects. The youngest are listed first, or the list would be among them and keep all alive."""
+    young = gc.get_objects(0)
+    found = gc.get_objects(2)
+    found += gc.get_objects(1)
+    found += young
+    return found
+
+
+def by_type(objects: list[Any]) -> list[tuple[Kind, type, list[Any]]]:
+    """For each class: its kind, its built-in base and its instances."""
+    groups: dict[int, list[Any]] = collections.defaultdict(list)
+    for thing in objects:
+        groups[id(type(thing))].append(thing)
+    return [(*kind_of(type(things[0])), things) for things in groups.values()]
+
+
+def unreached(reached: Container[int]) -> tuple[list[Root], ...]:
+    """Contexts, the user's objects and tensors, by type. Each is the better name for what it holds of the next."""
+    contexts: dict[str, list[Any]] = collections.defaultdict(list)
+    objects: dict[str, list[Any]] = collections.defaultdict(list)
+    tensors: dict[str, list[Any]] = {WITH_GRAD_GRAPH: [], WITH_GRAPH: [], PLAIN: []}
+    for kind, _, things in by_type(oldest_first()):
+        cls, new = type(things[0]), (thing for thing in things if id(thing) not in reached)
+        if kind is Kind.TENSOR:
+            for tensor in new:
+                tensors[_tensor_group(tensor)].append(tensor)
+        elif cls is FunctionType:
+            for function in (f for f in things if f.__closure__ and is_user_file(f.__code__.co_filename)):
+                objects[function.__name__] += [function] * (id(function) not in reached)
+        elif torch_private.is_python_function(cls):
+            contexts[torch_private.function_class(cls).__name__ + CTX] += new
+        elif kind is Kind.EXCEPTION or (kind not in (Kind.CLASS, Kind.OWN) and is_user_class(cls)):
+            objects[class_attribute(cls, "__name__")] += new
+    return _as_roots(contexts), _as_roots(objects), _as_roots(tensors)
+
+
+def _tensor_group(tensor: Any) -> str:
+    if has_graph(tensor):
+        return WITH_GRAPH
+    grad = grad_of(tensor)
+    return WITH_GRAD_GRAPH if grad is not None and has_graph(grad) else PLAIN
+
+
+def _as_roots(groups: dict[str, list[Any]]) -> list[Root]:
+    return [Root(Path(name, UNREACHED), things) for name, things in groups.items() if things]

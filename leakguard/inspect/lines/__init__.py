@@ -1,0 +1,1 @@
+"""Traces the user's lines for a few steps."""

@@ -1,0 +1,144 @@
+"""What a trace learns: the line after which a holder changes, and the line that made each node."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import enum
+import linecache
+import re
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from leakguard import torch_private
+from leakguard.inspect.heap import edges
+from leakguard.inspect.heap.layout import Kind, Layouts
+from leakguard.inspect.lines.tracer import Line, Tracer
+from leakguard.inspect.source.statements import site
+from leakguard.model.finding import Site
+
+_MOST_PARENTS = 32
+_MOST_RECORDS = 50_000
+_MOST_COMPARED = 8192
+_MAKES_TENSORS = re.compile(r"\b(torch|np|numpy|F|nn)\.|\.backward\(")
+
+
+class Change(enum.Enum):
+    LONGER = enum.auto()
+    WRITTEN = enum.auto()
+    """Replaced, or changed in place."""
+    REPLACED = enum.auto()
+
+
+class Watch:
+    """Notices a change at a path under some objects. It lets go of an object that nobody else holds."""
+
+    def __init__(self, parents: list[Any], labels: tuple[str, ...], change: Change) -> None:
+        self.hits: Counter[Line] = Counter()
+        self._parents = parents[-_MOST_PARENTS:]
+        self._labels = labels
+        self._lengthens, self._in_place = change is Change.LONGER, change is Change.WRITTEN
+        self._layouts = Layouts()
+        self._state = self._read()
+
+    def after(self, line: Line) -> None:
+        parents = self._parents
+        kept = [parents[at] for at in range(len(parents)) if sys.getrefcount(parents[at]) > 2]
+        dropped, self._parents = len(kept) < len(parents), kept
+        before, self._state = self._state, self._read()
+        if not dropped and (self._state > before if self._lengthens else self._state != before):
+            self.hits[line] += 1
+
+    def site(self) -> Site | None:
+        """Of the lines that often change it, the first."""
+        most = max(self.hits.values(), default=0)
+        return next((site(*line) for line, hits in self.hits.items() if hits >= 0.4 * most), None)
+
+    def release(self) -> None:
+        self._parents, self._layouts = [], Layouts()
+
+    def _read(self) -> float:
+        with torch_private.without_overrides():
+            return sum(map(self._length if self._lengthens else self._contents, self._parents))
+
+    def _length(self, parent: object) -> float:
+        layout = self._layouts.of(parent)
+        if layout.kind is Kind.MAPPING and self._labels == (edges.ITEMS,):
+            return dict.__len__(parent)  # type: ignore[arg-type]
+        return sum(
+            edge.entries for edge in edges.edges(parent, layout, _MOST_COMPARED) if edge.label == self._labels[0]
+        )
+
+    def _contents(self, parent: object) -> int:
+        found: list[Any] = [parent]
+        for label in self._labels:
+            found = edges.children(found, label, self._layouts, _MOST_COMPARED)
+        tensors = [each for each in found[:8] if self._in_place and self._layouts.of(each).kind is Kind.TENSOR]
+        return hash((*map(id, found), *map(torch_private.version_of, tensors)))
+
+
+class LineLog:
+    """One trace. `level` reads the memory whose growth has no holder, if there is such growth."""
+
+    def __init__(self, watches: list[Watch], level: Callable[[], float] | None = None) -> None:
+        self.tracer = Tracer(self._after_line)
+        self._watches = watches
+        self._level = level
+        self._numbers = array("q", [torch_private.nodes_created()])
+        self._makers: list[Line] = []
+        # Allocated up front, so that the log does not move the level that it records.
+        self._levels = array("d", bytes(8 * _MOST_RECORDS if level else 0))
+        self._lines: list[Line | None] = [None] * len(self._levels)
+        self._records = 0
+
+    def stop(self) -> None:
+        self.tracer.stop()
+        for watch in self._watches:
+            watch.release()
+
+    def forget_levels(self) -> None:
+        self._levels, self._lines, self._records = array("d"), [], 0
+
+    def _after_line(self, line: Line) -> None:
+        for watch in self._watches:
+            watch.after(line)
+        number = torch_private.nodes_created()
+        if number != self._numbers[-1] and len(self._makers) < _MOST_RECORDS:
+            self._numbers.append(number)
+            self._makers.append(line)
+        if self._level is not None and self._records < _MOST_RECORDS:
+            self._levels[self._records], self._lines[self._records] = self._level(), line
+            self._records += 1
+
+    def maker_of(self, node_number: int) -> Site | None:
+        at = bisect.bisect_right(self._numbers, node_number) - 1
+        return site(*self._makers[at]) if 0 <= at < len(self._makers) else None
+
+    def allocator(self, bytes_per_step: float, steps: int) -> Site | None:
+        """The line that allocates about as much as is never given back.
+
+        Temporaries of the same size look alike, so lines that plainly make tensors come last, and
+        among the rest the one that raises the level for good comes first.
+        """
+        allocated: Counter[Line] = Counter()
+        lasting: Counter[Line] = Counter()
+        floor = self._levels[self._records - 1] if self._records else 0.0
+        for at in range(self._records - 1, 0, -1):
+            line, before = self._lines[at], self._levels[at - 1]
+            assert line is not None
+            allocated[line] += int(max(0, self._levels[at] - before))
+            lasting[line] += int(max(0, floor - before))
+            floor = min(floor, before)
+        leaked = bytes_per_step * steps
+        makes_nodes = set(self._makers)
+
+        def unlikeliness(line: Line) -> tuple[bool, bool, int]:
+            makes_tensors = line in makes_nodes or bool(_MAKES_TENSORS.search(linecache.getline(*line)))
+            return makes_tensors, allocated[line] > 1.5 * leaked, -lasting[line]
+
+        with contextlib.suppress(ValueError):
+            return site(*min((line for line in allocated if allocated[line] >= 0.5 * leaked), key=unlikeliness))
+        return None

@@ -1,0 +1,1 @@
+"""Reads the user's source for hints about a holder."""

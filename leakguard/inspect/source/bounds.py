@@ -1,0 +1,81 @@
+"""Signs that a holder will stop growing by itself. No curve can tell a filling buffer from a leak."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from leakguard.inspect.heap import edges
+from leakguard.inspect.heap.layout import Kind, Layouts
+from leakguard.inspect.source import caps
+from leakguard.inspect.source import statements as source
+from leakguard.inspect.source.statements import Statement
+from leakguard.torch_private import TensorBase
+
+_CAPACITY_NAMES = {"capacity", "maxsize", "max_size", "maxlen", "buffer_size", "max_items", "max_entries"}
+
+
+def length(thing: Any) -> int | None:
+    """`len()` of a built-in container, tensor or array, never of the user's own class."""
+    layout = Layouts().of(thing)
+    if layout.kind in (Kind.SEQUENCE, Kind.MAPPING) or layout.base is range:
+        return int(layout.base.__len__(thing))
+    if layout.kind is Kind.TENSOR and not TensorBase.is_nested.__get__(thing):
+        return next(iter(TensorBase.size(thing)), None)
+    if layout.kind is Kind.ARRAY:
+        return next(iter(np.ndarray.shape.__get__(thing)), None)
+    return None
+
+
+def attributes(thing: object) -> dict[str, Any]:
+    """An object's attributes, with those of the user's classes that it belongs to."""
+    layout = Layouts().of(thing)
+    inherited = {name: value for cls in reversed(layout.user_classes) for name, value in vars(cls).items()}
+    return inherited | edges.attributes(thing, layout) if layout.kind is not Kind.CLASS else dict(vars(thing))
+
+
+def evaluate(node: ast.expr, owner: object, names: Mapping[str, Any]) -> float | None:
+    return caps.number(node, lambda part: _look_up(part, owner, names), length)
+
+
+def _look_up(part: ast.expr, owner: object, names: Mapping[str, Any]) -> Any:
+    if isinstance(part, ast.Name):
+        return owner if part.id in ("self", "cls") else names.get(part.id)
+    return attributes(_look_up(part.value, owner, names)).get(part.attr) if isinstance(part, ast.Attribute) else None
+
+
+def cap_in_source(name: str, code: Iterable[Statement], owner: object, names: Mapping[str, Any]) -> float | None:
+    """The length at which the code stops `name` from growing: infinity if it does so at a length unknown."""
+    lengths = [evaluate(cap, owner, names) for cap in caps.expressions(name, code)]
+    return max((float("inf") if cap is None else cap for cap in lengths), default=None)
+
+
+def declared_capacity(owner: object) -> float | None:
+    found = {name.lstrip("_"): value for name, value in attributes(owner).items() if isinstance(name, str)}
+    return next((found[n] for n in sorted(_CAPACITY_NAMES) if type(found.get(n)) is int and found[n] > 0), None)
+
+
+def is_dataset(thing: object) -> bool:
+    """By its base class, or because it is the user's and has what a DataLoader needs."""
+    layout = Layouts().of(thing)
+    members = {name for cls in layout.user_classes for name in vars(cls)}
+    return issubclass(layout.cls, torch.utils.data.Dataset) or {"__getitem__", "__len__"} <= members
+
+
+def dataset_length(dataset: object, names: Mapping[str, Any]) -> float | None:
+    """What `__len__` would return, if its source is plain enough to tell without calling it."""
+    for cls in Layouts().of(dataset).user_classes:
+        if function := source.methods(cls).get("__len__"):
+            code = source.statements([source.Region.of_code(function.__code__)])
+            returned = [each.node.value for each in code if isinstance(each.node, ast.Return) and each.node.value]
+            return evaluate(returned[0], dataset, {**names, **function.__globals__}) if len(returned) == 1 else None
+    return None
+
+
+def optimizer_parameters(optimizer: object) -> list[Any]:
+    groups = attributes(optimizer).get("param_groups")
+    return [p for group in groups for p in dict.get(group, "params", ())] if type(groups) is list else []

@@ -1,0 +1,215 @@
+"""Reads the user's source for the lines that store into a holder, or empty it.
+
+This is what remains where no line can be traced: in workers, under a debugger, or between epochs.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+
+from leakguard.inspect.usercode import class_attribute
+from leakguard.model.finding import Site
+
+_GROWS = {
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+    "put",
+    "put_nowait",
+    "push",
+    "write",
+}
+_EMPTY_CALLS = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict"}
+_SETUP = {"__init__", "__post_init__", "setup"}
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def site(file: str, line: int) -> Site:
+    return Site(file, line, linecache.getline(file, line).strip()[:160])
+
+
+@dataclass(frozen=True)
+class Region:
+    """Lines of a file."""
+
+    file: str
+    first: int = 1
+    last: int = 10**9
+
+    @classmethod
+    def of_code(cls, code: CodeType) -> Region:
+        lines = [line for _, _, line in code.co_lines() if line]
+        inner = [cls.of_code(const).last for const in code.co_consts if isinstance(const, CodeType)]
+        return cls(code.co_filename, code.co_firstlineno, max(code.co_firstlineno, *lines, *inner))
+
+
+def methods(cls: type) -> dict[str, FunctionType]:
+    """The functions that a class defines, out of their decorators."""
+    found = {}
+    for name, member in class_attribute(cls, "__dict__").items():
+        function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+        while type(function) is FunctionType and "__wrapped__" in function.__dict__:
+            function = function.__wrapped__  # type: ignore[attr-defined]
+        if type(function) is FunctionType:
+            found[name] = function
+    return found
+
+
+def class_regions(classes: Iterable[type]) -> list[Region]:
+    return [Region.of_code(function.__code__) for cls in classes for function in methods(cls).values()]
+
+
+@dataclass(frozen=True)
+class Statement:
+    file: str
+    node: ast.AST
+    in_setup: bool
+    """In a constructor, or in neither a loop nor a method: it probably runs once."""
+
+    @property
+    def site(self) -> Site:
+        return site(self.file, self.node.lineno)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def forget() -> None:
+    _parse.cache_clear()
+
+
+def statements(regions: Iterable[Region]) -> Iterator[Statement]:
+    """Every statement, call and subscript in the regions."""
+    by_file: dict[str, list[Region]] = {}
+    for region in regions:
+        by_file.setdefault(region.file, []).append(region)
+    for file, parts in by_file.items():
+        pending: list[tuple[ast.AST, bool]] = [(_parse("".join(linecache.getlines(file))), True)]
+        while pending:
+            node, in_setup = pending.pop()
+            if isinstance(node, ast.stmt | ast.Call | ast.Subscript):
+                if not any(r.first <= (node.end_lineno or 0) and node.lineno <= r.last for r in parts):
+                    continue
+                yield Statement(file, node, in_setup)
+            if isinstance(node, _Function):
+                in_setup = node.name in _SETUP or not node.args.args or node.args.args[0].arg not in ("self", "ctx")
+            elif isinstance(node, ast.For | ast.While):
+                in_setup = False
+            pending += [(child, in_setup) for child in reversed(list(ast.iter_child_nodes(node)))]
+
+
+def name_of(node: ast.AST) -> str | None:
+    """`cache` for `cache`, `self.cache` and `self.cache[key]`."""
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+
+
+def mentions(node: ast.AST, name: str) -> bool:
+    return any(name_of(part) == name for part in ast.walk(node))
+
+
+def targets(node: ast.AST) -> list[ast.expr]:
+    found = node.targets if isinstance(node, ast.Assign | ast.Delete) else []
+    found = [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign) else found
+    return [part for each in found for part in (each.elts if isinstance(each, ast.Tuple | ast.List) else [each])]
+
+
+def grown_by(node: ast.AST) -> ast.expr | None:
+    """What this statement or call adds to, if it plainly adds to something."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        method = node.func.attr
+        adds = method in _GROWS or method.startswith("register_") or (method[-1] == "_" and method[0] != "_")
+        return node.func.value if adds else None
+    if isinstance(node, ast.Assign | ast.AugAssign):
+        for target in targets(node):
+            name = name_of(target)
+            if name and (
+                isinstance(node, ast.AugAssign) or isinstance(target, ast.Subscript) or mentions(node.value, name)
+            ):
+                return target
+    return None
+
+
+def stores(name: str, found: Iterable[Statement]) -> list[Statement]:
+    """The statements that store into `name`, likeliest first."""
+    ranked: list[tuple[bool, bool, int, Statement]] = []
+    for statement in found:
+        node = statement.node
+        grown = grown_by(node)
+        adds = grown is not None and name_of(grown) == name
+        assigns = not isinstance(node, ast.Delete) and any(name_of(target) == name for target in targets(node))
+        if adds or (assigns and not _empties(node, name)):
+            ranked.append((not adds, statement.in_setup, len(ranked), statement))
+    return [entry[-1] for entry in sorted(ranked)]
+
+
+def calls(name: str, found: Iterable[Statement]) -> list[Statement]:
+    return [each for each in found if isinstance(each.node, ast.Call) and name_of(each.node.func) == name]
+
+
+def calls_given(name: str, found: Iterable[Statement]) -> list[Statement]:
+    """The calls, outside set-up, that have `name` itself as an argument."""
+    return [
+        each
+        for each in found
+        if isinstance(call := each.node, ast.Call) and not each.in_setup and name_of(call.func) != "len"
+        if any(name_of(value) == name for value in (*call.args, *(keyword.value for keyword in call.keywords)))
+    ]
+
+
+def calls_with(keyword: str, found: Iterable[Statement]) -> list[Statement]:
+    return [s for s in found if isinstance(s.node, ast.Call) and any(each.arg == keyword for each in s.node.keywords)]
+
+
+def builds_on_itself(name: str, found: Sequence[Statement]) -> bool:
+    """Whether the holder's new value is made from its old one, directly or through other variables."""
+    made_from = {name}
+    for node in (each.node for each in found):
+        if (grown := grown_by(node)) is not None and name_of(grown) == name:
+            return True
+        if isinstance(node, ast.Assign) and any(mentions(node.value, each) for each in made_from):
+            made = {name_of(target) or "" for target in targets(node)}
+            if name in made:
+                return True
+            made_from |= made
+    return False
+
+
+def is_emptied(name: str, found: Iterable[Statement]) -> bool:
+    """Whether the code starts the holder afresh again and again."""
+    return any(not each.in_setup and _empties(each.node, name) for each in found)
+
+
+def _empties(node: ast.AST, name: str) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.attr in ("clear", "reset") and name_of(node.func.value) == name
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+        return False
+    values = node.value.elts if isinstance(node.value, ast.Tuple) and len(targets(node)) > 1 else [node.value]
+    return any(
+        name_of(target) == name and not isinstance(target, ast.Subscript) and _is_empty(value)
+        for target, value in zip(targets(node), values, strict=False)
+    )
+
+
+def _is_empty(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return name_of(node.func) in _EMPTY_CALLS
+    if isinstance(node, ast.List | ast.Dict):
+        return not (node.elts if isinstance(node, ast.List) else node.keys)
+    return isinstance(node, ast.Constant)

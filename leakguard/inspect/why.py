@@ -1,0 +1,51 @@
+"""`why_alive`: ask about one object."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from leakguard.inspect.heap.frames import scope_name, variables
+from leakguard.inspect.heap.roots import Path, Root, Roots
+from leakguard.inspect.heap.routes import Search
+from leakguard.inspect.quiet import hands_off
+from leakguard.wording import plain
+
+_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`str()` gives the path, or what is known if there is none."""
+
+    path: str | None
+    scope: str | None = None
+    also: tuple[str, ...] = ()
+    """The caller's own variables that are the object."""
+    finished: bool = True
+
+    def __str__(self) -> str:
+        if self.path is None:
+            if not self.finished:
+                return "no path found, but the search did not finish: the heap is too large"
+            return "no variable reaches it: it is held by an autograd graph, by native code or by a reference cycle"
+        remarks = [f"in {self.scope}"] * bool(self.scope) + [f"also held as {', '.join(self.also)}"] * bool(self.also)
+        return plain(f"{self.path}   ({'; '.join(remarks)})" if remarks else self.path)
+
+
+def why_alive(obj: object) -> Explanation:
+    """The shortest path from a variable to `obj`, such as `before[3].grad`.
+
+    The variable through which the caller passes `obj` is named only beside another path, or if there is
+    no other. The search covers the whole heap and takes up to a second on a usual process.
+    """
+    with hands_off():
+        caller = sys._getframe(1)
+        scope = scope_name(caller.f_code)
+        own = tuple(name for name, value in (variables(caller) or caller.f_globals).items() if value is obj)
+        roots = Roots().collect() or [Root(Path(name, scope), [value]) for name, value in variables(caller).items()]
+        others = [root for root in roots if not (root.path.root in own and root.objects[0] is obj)]
+        search = Search([id(obj)], others, _SECONDS)
+        if route := search.routes.get(id(obj)):
+            return Explanation(route.typed, route.path.scope, own)
+        return Explanation(own[0], None, own[1:]) if own else Explanation(None, finished=search.finished)

@@ -1,0 +1,1 @@
+"""`leakguard run`, which guards a script that has not been edited."""

@@ -1,0 +1,13 @@
+"""What every Lightning Trainer asks for extra callbacks. It imports next to nothing outside `leakguard run`."""
+
+from typing import Any
+
+from leakguard.integrations.handoff import Run
+
+
+def lightning_callbacks() -> list[Any]:
+    if (run := Run.current()) is None:
+        return []
+    from leakguard.runner.lightning import ScriptGuard
+
+    return [ScriptGuard(run)]

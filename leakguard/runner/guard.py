@@ -1,0 +1,107 @@
+"""The guard of a script that has no Trainer, fed by whatever steps can be found."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from leakguard import alerts
+from leakguard.config import LOG_EVERY, Config
+from leakguard.errors import LeakError, LeakWarning
+from leakguard.fuse import Fuse
+from leakguard.inspect.usercode import adopt_package
+from leakguard.integrations.handoff import ledger
+from leakguard.model.finding import Finding
+from leakguard.runner.steps import Source, Steps
+
+if TYPE_CHECKING:
+    from leakguard.engine.guard import Guard
+
+FOUND = 3
+"""The exit code for findings."""
+
+_PATIENCE = 16  # steps of a lesser source, in which a better one may yet turn up
+_PHASES = {Source.FORWARD: "forward calls", Source.BACKWARD: "backward passes", Source.OPTIMIZER: "train"}
+
+
+def show_findings_whatever_the_filters() -> None:
+    """Many scripts ignore all warnings and a few make them errors. Neither was written with this guard in mind."""
+    warnings.filterwarnings("always", category=LeakWarning)
+
+
+class StepGuard:
+    def __init__(self, config: Config, log_dir: str | None, module: str | None) -> None:
+        self.guard: Guard | None = None
+        self._config, self._log_dir, self._module = config, log_dir, module
+        self._every = config.log_every or LOG_EVERY
+        self._book: dict[str, Finding] = {}
+        self._steps, self._count = Steps(), 0
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._fuse = Fuse("the guard")
+        self._pending: LeakError | None = None
+
+    def event(self, source: Source, *names: Hashable) -> None:
+        """Raises what the action calls for."""
+        if ledger.running or not self._lock.acquire(blocking=False):
+            return
+        try:
+            thread = threading.current_thread()
+            if source > self._steps.source:
+                if self.guard is None:  # else what has been drawn keeps its place on the axis
+                    self._count = 0
+                self.make_way()
+            elif thread is not self._thread and self._thread is not None and self._thread.is_alive():
+                return  # a replica's or a prefetcher's work
+            self._thread = thread
+            if self._steps.ends_step(source, *names):
+                self._step()
+        finally:
+            self._lock.release()
+
+    def make_way(self) -> None:
+        """For a better source of steps. What came before training is not judged as a run that has ended."""
+        if self.guard is not None and self._steps.source is not Source.OPTIMIZER:
+            self.guard.withdraw("training began")
+        self._finish()
+
+    def close(self, failure: BaseException | None) -> LeakError | None:
+        """Returns the error to raise, if there is one."""
+        with self._lock:
+            if self.guard is not None and failure is not None:
+                self.guard.abort(failure)
+            self._finish()
+        if self._count:
+            ledger.enter(self._book.values())
+        return self._pending
+
+    def _finish(self) -> None:
+        guard, self.guard = self.guard, None
+        if guard is not None:
+            self._pending = guard.finish(self._count) or self._pending
+
+    def _step(self) -> None:
+        self._count = count = self._count + 1
+        if self.guard is None:
+            if self._steps.source is Source.OPTIMIZER or count > _PATIENCE:
+                self.guard = self._fuse(self._begin)
+        elif not self.guard.closed:
+            self.guard.step(None if count % self._every else count, (count + 1) % self._every == 0)
+            if self.guard.should_stop:
+                self._finish()
+                alerts.log.warning("LeakGuard: stopping. Only a Trainer's run can be saved from outside the script.")
+                raise SystemExit(FOUND)
+
+    def _begin(self) -> Guard:
+        # These load torch, which the script has done by now.
+        from leakguard.engine.guard import Guard, Setting
+        from leakguard.report.outputs import Destination
+
+        adopt_package(self._module)
+        show_findings_whatever_the_filters()
+        setting = Setting(lambda: Destination(self._log_dir), phase=_PHASES[self._steps.source], first_step=self._count)
+        guard = Guard(self._config, self._book, setting)
+        guard.listen()
+        return guard

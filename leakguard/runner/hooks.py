@@ -1,0 +1,167 @@
+"""The hooks through which torch tells of optimiser steps, backward passes and top-level forward calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from leakguard import torch_private
+from leakguard.integrations.handoff import ledger
+from leakguard.integrations.patching import replaced
+from leakguard.runner.guard import StepGuard
+from leakguard.runner.steps import Source
+
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+_PASSED_OVER = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, torch_private.__file__))
+
+
+class TorchHooks:
+    """Until the first event it loads nothing more of torch, which reads settings that the script may yet make."""
+
+    attentive = True
+
+    def __init__(self, guard: StepGuard) -> None:
+        self._guard = guard
+        self._tell: Callable[[Source, object], None] | None = None
+        self._hooks, self._forward_hooks = contextlib.ExitStack(), contextlib.ExitStack()
+        self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._engine = torch_private.engine_entry()
+        self._removed = False
+        self._watches_forward = True
+
+    def install(self) -> None:
+        self._hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        self._any_module = self._forward_hooks.enter_context(register_module_forward_pre_hook(self._before_forward))
+        self._forward_hooks.enter_context(replaced(torch, "compile", self._noticing(torch.compile)))
+        torch_private.set_engine_entry(self._first_backward)
+        ledger.make_way = self._make_way
+
+    def remove(self) -> None:
+        self._removed = True
+        self._stop_watching_forward()
+        self._release_engine()
+        self._hooks.close()
+
+    def before_backward(self) -> None:
+        self._stop_watching_forward()
+
+    def after_backward(self, roots: Sequence[Any], released: bool) -> None:
+        """The last of the listeners, and the pass is over, so the action may raise from here."""
+        self._event(Source.BACKWARD, None)
+
+    def _first_backward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._engine(*args, **kwargs)
+        if self._tell is None and not self._removed:
+            self._wake()(Source.BACKWARD, None)
+        return result
+
+    def _after_optimizer(self, optimizer: object, args: object, kwargs: object) -> None:
+        # Compiled code must stay as it would be. Its backward passes give the steps.
+        if not torch.compiler.is_compiling() and not torch_private.inside_backward():
+            self._wake()(Source.OPTIMIZER, optimizer)
+
+    def _before_forward(self, module: object, args: object) -> None:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return
+        if _is_top_level(sys._getframe(1)):
+            self._wake()(Source.FORWARD, module)
+
+    def _wake(self) -> Callable[[Source, object], None]:
+        if self._tell is None:
+            self._tell = torch.compiler.disable(self._event)
+            self._release_engine()
+            self._listen_last()
+        return self._tell
+
+    def _listen_last(self) -> None:
+        from leakguard.probes import backward
+
+        if not self._removed:
+            backward.unlisten(self)
+            backward.listen(self)
+            self._hooks.callback(backward.unlisten, self)
+
+    def _release_engine(self) -> None:
+        if torch_private.engine_entry() == self._first_backward:
+            torch_private.set_engine_entry(self._engine)
+
+    def _event(self, source: Source, subject: object) -> None:
+        if source is not Source.FORWARD:
+            self._stop_watching_forward()
+        if ledger.running:
+            return
+        place = _place(sys._getframe(1))
+        names: list[Hashable] = [(place, id(subject))]
+        if source is Source.OPTIMIZER and self._optimizers.get(id(subject)) is not subject:
+            self._optimizers[id(subject)] = subject
+            names.append(place)  # some loops make an optimiser for each step
+        guard = self._guard.guard
+        self._guard.event(source, *names)
+        if self._guard.guard is not guard:
+            self._listen_last()  # a step ends after the new guard has seen its backward pass
+
+    def _make_way(self) -> None:
+        self._stop_watching_forward()
+        self._guard.make_way()
+
+    def _stop_watching_forward(self) -> None:
+        """For good, since a global hook slows every module's call."""
+        if self._watches_forward:
+            self._watches_forward = False
+            self._forward_hooks.close()
+
+    def _noticing(self, compile: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo would build a global hook into its guards, so from now on only compiled modules are watched."""
+        watched: set[type] = set()
+
+        @functools.wraps(compile)
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            result = compile(*args, **kwargs)
+            if self._watches_forward:
+                self._any_module.remove()
+                self._wake()
+                if isinstance(result, torch.nn.Module) and (kind := type(result)) not in watched:
+                    watched.add(kind)
+                    self._forward_hooks.enter_context(replaced(kind, "__call__", self._announcing(kind.__call__)))
+            return result
+
+        return noticed
+
+    def _announcing(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        tell = self._wake()
+
+        def announced(module: object, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                tell(Source.FORWARD, module)
+            return call(module, *args, **kwargs)
+
+        return announced
+
+
+def _is_top_level(frame: FrameType | None) -> bool:
+    """Whether the module being called is the only one on the stack."""
+    calls = 0
+    while frame is not None and calls < 2:
+        calls += frame.f_code is _MODULE_CALL
+        frame = frame.f_back
+    return calls < 2
+
+
+def _place(frame: FrameType | None) -> int:
+    """Tells one point of an iteration from another, also where both go through one helper."""
+    place = 0
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_PASSED_OVER):
+            place = hash((place, id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return place

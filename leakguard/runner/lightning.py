@@ -1,0 +1,35 @@
+"""The callback that every Lightning Trainer gets under `leakguard run`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from leakguard.integrations.handoff import Run
+from leakguard.integrations.lightning import LeakGuard
+from leakguard.report.outputs import Destination
+from leakguard.runner.guard import show_findings_whatever_the_filters
+
+
+class ScriptGuard(LeakGuard):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.settings)
+        self._log_dir = run.log_dir
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        guards = [each for each in trainer.callbacks if isinstance(each, LeakGuard) and each.config.enabled]
+        if len(guards) > 1:  # the script has its own
+            self.config = self.config.model_copy(update={"enabled": False})
+        elif self.config.enabled:
+            show_findings_whatever_the_filters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing, so that the script's checkpoints are what they would be without the guard."""
+        return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        pass
+
+    def _destination(self, trainer: Any) -> Destination:
+        return Destination(self._log_dir) if self._log_dir else super()._destination(trainer)

@@ -1,0 +1,160 @@
+"""Two real gloo processes, with a leak on rank 1 only unless a test says otherwise."""
+
+import os
+import subprocess
+import sys
+
+import lightning
+import psutil
+import pytest
+import torch
+import torch.distributed.fsdp
+import two_ranks
+from isolation import isolated
+from runs import Model, events, loader, trainer
+from two_ranks import GROWTH, LOOPBACK, free_port, on_two_ranks, plain_loop
+
+import leakguard
+from leakguard.engine.ranks import Peers
+from leakguard.model.sample import MIB
+
+has_fsdp = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="FSDP on CPU needs torch 2.6")
+
+
+def assert_ended_together(ranks, action, holder, before=200):
+    first, second = ranks
+    assert first["steps"] == second["steps"] < before
+    assert first["findings"] == second["findings"] and first["error"] == second["error"]
+    (message,) = [first["error"]] if action == "raise" else first["shown"] + second["shown"]
+    assert "rank 1)" in message and holder in message
+    assert (first["error"] is None) == (action == "stop")
+
+
+def fit(rank, folder, phase="train", options=None, steps=200, stage="fit", **settings):
+    guard, model, error = leakguard.LeakGuard(**settings), Model(leak=0.25, rank=1, phase=phase), None
+    logger = lightning.pytorch.loggers.TensorBoardLogger(folder)
+    options = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False, "logger": logger} | (options or {})
+    fitter, uneven = trainer(guard, max_steps=steps, log_every_n_steps=10, **options), loader(3 + 60 * rank)
+    try:
+        fitter.fit(model, loader(), uneven) if stage == "fit" else fitter.validate(model, uneven, verbose=False)
+    except leakguard.LeakError as raised:
+        error = str(raised)
+    findings = [each.to_dict() for each in guard.findings]
+    return {"steps": model.batches, "error": error, "findings": findings, "checkpoint": guard.checkpoint_path}
+
+
+def test_torchrun_ends_both_ranks_with_the_same_error(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launch, f"--master-port={free_port()}", two_ranks.__file__, tmp_path]
+    subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=280)
+    first, second = two_ranks.results(tmp_path)
+    assert first["error"] == second["error"] and first["steps"] == second["steps"]
+    assert "rank 1)" in first["error"] and "kept[]" in first["error"]
+
+
+@pytest.mark.parametrize("action", ["raise", "stop"])
+@pytest.mark.parametrize("wrap", ["ddp", pytest.param("fsdp", marks=has_fsdp)])
+def test_a_plain_loop_ends_on_both_ranks(action, wrap, tmp_path):
+    ranks = on_two_ranks(plain_loop, tmp_path, wrap=wrap, action=action, thresholds=GROWTH)
+    assert_ended_together(ranks, action, "kept[]")
+    assert ranks[1]["steps"] <= ranks[1]["findings"][0]["step"] + 20
+
+
+def test_a_rank_that_runs_far_ahead_does_not_miss_the_end(tmp_path):
+    ranks = on_two_ranks(plain_loop, tmp_path, accumulate=50, sync_every=4, action="stop", thresholds=GROWTH)
+    assert_ended_together(ranks, "stop", "kept[]")
+
+
+def test_a_rank_that_has_finished_gets_the_same_error(tmp_path):
+    first, second = on_two_ranks(plain_loop, tmp_path, wrap=None, lengths=(5, 200), action="raise", thresholds=GROWTH)
+    assert first["error"] == second["error"] and "rank 1)" in first["error"]
+
+
+def test_a_bug_on_every_rank_is_shown_once_and_the_forecast_counts_both(tmp_path):
+    first, second = on_two_ranks(plain_loop, tmp_path, leaking=(0, 1), thresholds=GROWTH)
+    assert first["steps"] == second["steps"] == 200
+    (message,) = first["shown"] + second["shown"]
+    assert "ranks 0, 1)" in message
+    assert first["findings"] == second["findings"]
+    for folder in ("logs", "logs/rank_1"):
+        curve = events(tmp_path / folder).Scalars("leakguard/host_heap_mib")
+        assert curve[-1].step == 200 and curve[-1].value - curve[0].value > 40
+    room = first["findings"][0]["steps_to_oom"] * 2 * 0.25 * MIB
+    assert room < 1.3 * psutil.virtual_memory().available
+
+
+@pytest.mark.parametrize("action", ["raise", "stop"])
+@pytest.mark.parametrize("phase", ["train", "validation"])
+def test_lightning_ends_on_both_ranks_though_validation_lengths_differ(action, phase, tmp_path):
+    options = {"accumulate_grad_batches": 3}
+    ranks = on_two_ranks(fit, tmp_path, phase=phase, options=options, action=action, thresholds=GROWTH)
+    assert_ended_together(ranks, action, "model.kept[]" if phase == "train" else "host_heap grew by")
+    if action == "stop":
+        assert ranks[0]["checkpoint"] == ranks[1]["checkpoint"]
+        assert torch.load(ranks[0]["checkpoint"], weights_only=True)["callbacks"]["LeakGuard"]["findings"]
+
+
+def test_validation_alone_ends_with_the_same_error_on_both_ranks(tmp_path):
+    ranks = on_two_ranks(fit, tmp_path, phase="validation", stage="validate", action="raise", thresholds=GROWTH)
+    assert_ended_together(ranks, "raise", "model.kept[]")
+
+
+def test_every_lightning_rank_has_its_own_curves(tmp_path):
+    first, second = on_two_ranks(fit, tmp_path, steps=100, thresholds=GROWTH)
+    assert len(first["shown"]) == 1 and second["shown"] == []
+    run = tmp_path / "lightning_logs" / "version_0"
+    flat, rising = (events(folder).Scalars("leakguard/host_heap_mib") for folder in (run, run / "rank_1"))
+    assert [point.step for point in flat] == [point.step for point in rising]
+    assert rising[-1].value - rising[0].value > 20 > 5 > flat[-1].value - flat[0].value
+    assert len(events(run).Tensors("leakguard/findings/text_summary")) == 1
+
+
+@pytest.mark.parametrize(("strategy", "action"), [("ddp_spawn", "raise"), ("ddp_fork", "stop"), ("ddp_fork", "warn")])
+@isolated
+def test_after_spawn_the_parent_has_the_findings(strategy, action, tmp_path):
+    os.environ.update(LOOPBACK, MASTER_PORT=free_port())
+    guard = leakguard.LeakGuard(action=action, thresholds=GROWTH)
+    fitter = trainer(guard, strategy=strategy, devices=2, max_steps=100, default_root_dir=tmp_path)
+    if action == "raise":
+        with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"LeakError: .*rank 1\)"):
+            fitter.fit(Model(leak=0.25, rank=1), loader())
+    else:
+        fitter.fit(Model(leak=0.25, rank=1), loader())
+    assert [(each.holder, each.ranks) for each in guard.findings] == [("model.kept[]", (1,))]
+    assert len(list(tmp_path.glob("leakguard-step=*.ckpt"))) == (action == "stop")
+
+
+class Counting:
+    def __init__(self, store):
+        self.store, self.calls = store, 0
+
+    def __getattr__(self, name):
+        self.calls += 1
+        return getattr(self.store, name)
+
+
+def test_each_look_costs_a_rank_the_same_however_many_there_are():
+    def calls_a_rank(size):
+        store = Counting(torch.distributed.HashStore())
+        ranks = [Peers(store, rank, size, 20) for rank in range(size)]
+        store.calls = 0
+        for step in range(20, 220, 20):
+            for rank in ranks:
+                rank.pass_gate(step)
+        ranks[-1].close_gate()
+        for rank in ranks:
+            rank.pass_gate(220)
+        assert {rank.end_step for rank in ranks} == {220}
+        return store.calls / size
+
+    assert calls_a_rank(256) <= calls_a_rank(2)
+
+
+def test_the_forecast_counts_the_other_ranks_on_the_host():
+    store = torch.distributed.HashStore()
+    first, second, third = (Peers(store, rank, 3, 20) for rank in range(3))
+    first.neighbours_growth(MIB)
+    second.neighbours_growth(2 * MIB)
+    assert third.neighbours_growth(MIB) == 3 * MIB
+    second.neighbours_growth(0)
+    assert third.neighbours_growth(MIB) == MIB

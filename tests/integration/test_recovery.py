@@ -1,0 +1,90 @@
+"""`recover_from_oom` swallows only out-of-memory errors, and owns up to what did not come back."""
+
+import gc
+
+import psutil
+import pytest
+import torch
+from fake_hardware import FakeCuda
+from isolation import isolated
+from runs import block, leak_warnings
+
+import leakguard
+from leakguard.model.sample import GIB, MIB
+
+
+class Net(torch.nn.Module):
+    def __init__(self, cache=None):
+        super().__init__()
+        self.scale, self.table, self.cache = torch.nn.Parameter(torch.ones(())), block(150), cache
+
+    def forward(self, mib, fail=True):
+        hidden = (block(mib / 2) * self.scale).sin_()
+        cycle = [hidden]
+        cycle.append(cycle)
+        if self.cache is not None:
+            self.cache.append(block(40))
+        return torch.empty(1 << 46) if fail else hidden.sum()
+
+
+@isolated
+def test_what_a_failed_forward_pass_held_comes_back():
+    gc.disable()
+    net, before = Net(), psutil.Process().memory_info().rss
+    with leak_warnings() as shown, leakguard.recover_from_oom() as attempt:
+        try:
+            net(400)
+        except RuntimeError as error:
+            kept, held = error, psutil.Process().memory_info().rss - before
+            raise
+    assert attempt.failed and held > 400 * MIB and kept.__traceback__
+    assert attempt.unreturned_bytes < 40 * MIB and psutil.Process().memory_info().rss - before < 40 * MIB
+    assert shown == []
+
+
+@pytest.mark.parametrize("collection", [None, 0, 1])
+@isolated
+def test_what_does_not_come_back_is_named_and_not_the_larger_table(collection):
+    recovery = leakguard.recover_from_oom()
+    net = Net(cache=[])
+    with leak_warnings() as shown, recovery as attempt:
+        if collection is not None:
+            gc.collect(collection)
+        net(8)
+    assert attempt.unreturned_bytes == pytest.approx(40 * MIB, rel=0.1)
+    assert str(attempt).endswith("did not come back, held by net.cache[] 40.0 MiB")
+    assert shown == [f"LeakGuard: {attempt}"]
+
+
+@isolated
+def test_a_graph_that_the_caller_still_holds_is_named():
+    net = Net()
+    with leakguard.recover_from_oom() as attempt:
+        loss = net(40, fail=False)
+        torch.empty(1 << 46)
+    assert str(attempt).endswith("held by the autograd graph behind loss")
+    loss.backward()
+
+
+@isolated
+def test_after_a_full_collection_the_largest_holders_stand_in():
+    with leakguard.recover_from_oom() as attempt:
+        batch = block(40)
+        gc.collect()
+        raise MemoryError
+    assert "largest holders: batch 40.0 MiB" in str(attempt) and batch.numel()
+
+
+def test_a_device_gets_its_cache_back(monkeypatch):
+    cuda = FakeCuda(monkeypatch, allocated=GIB)
+    with leakguard.recover_from_oom() as attempt:
+        cuda.reserved = 8 * GIB
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+    assert attempt.failed and cuda.reserved == GIB
+
+
+@pytest.mark.parametrize("error", [RuntimeError("shape mismatch"), ValueError("out of memory"), KeyboardInterrupt()])
+def test_other_errors_get_through(error):
+    with pytest.raises(type(error)), leakguard.recover_from_oom() as attempt:
+        raise error
+    assert (attempt.failed, attempt.unreturned_bytes) == (False, 0)

@@ -1,0 +1,97 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leakguard.inspect.heap.roots import Path
+from leakguard.judge.trend import FLOORS, find_trend, find_trends, is_still_rising
+from leakguard.judge.unexplained import Balance
+from leakguard.model.evidence import Situation
+from leakguard.model.holder import Point, Shape, Suspect
+from leakguard.model.sample import KIB, MIB, Room
+from leakguard.model.series import Series
+from leakguard.probes.clock import Clock
+
+HEAP = FLOORS["host_heap"]
+
+
+def series_of(value_at, steps=range(20, 420, 4)):
+    series = Series()
+    for step in steps:
+        series.add(step, value_at(step))
+    return series
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(rate=st.floats(2 * KIB, 100 * MIB), seed=st.integers(0, 1000))
+def test_the_rate_is_that_of_the_floor_whatever_lies_above_it(rate, seed):
+    noise = random.Random(seed)
+    series = series_of(lambda step: rate * step + (step % 3 > 0) * noise.uniform(0, 500 * rate))
+    assert find_trend(series, HEAP).rate == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    "value_at",
+    [
+        lambda step: 100 * MIB,
+        lambda step: 100 * MIB * (step > 200),
+        lambda step: MIB * min(step, 150),
+        lambda step: MIB * (step % 12),
+        lambda step: 32 * step,
+    ],
+    ids=["flat", "one jump", "filled", "sawtooth", "a list of floats"],
+)
+def test_no_trend_in(value_at):
+    assert find_trend(series_of(value_at), HEAP) is None
+
+
+def test_growth_that_starts_late():
+    trend = find_trend(series_of(lambda step: MIB * max(0, step - 300)), HEAP)
+    assert trend.since >= 250 and trend.rate == pytest.approx(MIB, rel=0.15)
+
+
+def test_a_heap_that_is_dear_to_read_shows_its_trend_in_a_few_samples():
+    series = series_of(lambda step: 8 * KIB * step, steps=[20, 64, 256, 1024])
+    assert find_trend(series, HEAP).rate == pytest.approx(8 * KIB)
+
+
+def test_stairs_are_still_rising_and_a_plateau_is_not():
+    assert is_still_rising(series_of(lambda step: MIB * (step // 60)), since=0)
+    assert not is_still_rising(series_of(lambda step: MIB * min(step, 330)), since=0)
+
+
+def test_a_long_history_stays_small_and_keeps_its_trend():
+    series = series_of(lambda step: KIB * step, steps=range(200_000))
+    assert len(series.steps) < 600
+    assert find_trend(series, HEAP).rate == pytest.approx(KIB)
+
+
+@pytest.mark.parametrize(("steps", "searched"), [(120, False), (2000, True)])
+def test_python_objects_call_for_a_wide_search_only_beyond_what_a_young_run_gains(steps, searched):
+    history = {"python_blocks": series_of(lambda step: 24 * step, steps=range(20, steps, 4))}
+    now = Situation(Clock(), find_trends(history), history, Room())
+    assert "python_blocks" in now.trends
+    assert Balance([], now).is_open == searched
+
+
+@pytest.mark.parametrize("signal", ["host_heap", "device_allocated"])
+def test_a_hole_in_the_samples_of_an_exact_signal_does_not_end_its_trend(signal):
+    series = series_of(lambda step: step * MIB, steps=[*range(20, 65), 128])  # two slow reads have put off the next
+    assert find_trend(series, FLOORS[signal]).rate == MIB
+
+
+def evenness_by_epochs(censuses, value_at):
+    """Of a holder that is seen at those steps, in a run with epochs of 30."""
+    clock = Clock()
+    for clock.step in range(30, censuses[-1], 30):
+        clock.end_epoch()
+    points = [Point(step, value_at(step), {}) for step in censuses]
+    return Suspect(Path("scores", "global"), Shape.MORE, censuses[0], points).evenness_by_epochs(clock)
+
+
+@pytest.mark.parametrize("censuses", [(114, 122, 130, 158, 181), (92, 100, 149, 151, 209), (119, 121, 149, 179, 239)])
+def test_growth_at_epochs_ends_is_judged_alike_wherever_the_censuses_fall(censuses):
+    assert evenness_by_epochs(censuses, lambda step: (step - 1) // 30) == 1
+    assert evenness_by_epochs(censuses, lambda step: -(0.5 ** ((step - 1) // 30))) < 0.6
+    assert evenness_by_epochs(censuses, lambda step: step) is None
