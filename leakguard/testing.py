@@ -13,6 +13,7 @@ from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
 from leakguard.engine.guard import Guard, Setting
 from leakguard.errors import ConfigError, LeakError
+from leakguard.inspect.quiet import all_tracked_objects, collector_off
 from leakguard.inspect.usercode import adopt_package
 from leakguard.model.finding import Finding
 from leakguard.probes import graph
@@ -24,6 +25,7 @@ _STEPS = 120
 """After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
 _LEAST_STEPS = 80
 _LEAST_TOUCHES = 100
+_FROZEN_BY_PYTHON = 2000  # Python 3.12 counts a few hundred immortal objects as frozen.
 _BLIND = (
     "LeakGuard: so many leaked graphs are still alive in this process that no more can be inspected safely. "
     "assert_no_leak may miss a small graph leak; run this test in a process of its own."
@@ -66,7 +68,7 @@ def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -
             alerts.caution(_BLIND)
     step_fn()  # what it imports or builds on first use is set aside with the rest
     if _leaves_a_ctx_to_the_collector(step_fn):
-        with _collector_off():
+        with collector_off():
             found = _watch(step_fn, config, steps, collect=False)
         if cycles := [replace(each, notes=(_ONLY_COLLECTED,)) for each in found if each.cause == "ctx-state"]:
             return cycles
@@ -99,9 +101,9 @@ def _leaves_a_ctx_to_the_collector(step_fn: Callable[[], object]) -> bool:
     """A Function that keeps its one output on `ctx` makes a cycle that a collection would free, and so hide."""
 
     def count() -> int:
-        return sum(torch_private.is_python_function(type(each)) for each in gc.get_objects())
+        return sum(torch_private.is_python_function(type(each)) for each in all_tracked_objects())
 
-    with _old_objects_set_aside(), _collector_off():
+    with _old_objects_set_aside(), collector_off():
         step_fn()
         step_fn()
         before = count()
@@ -124,19 +126,11 @@ def _roots(step_fn: Callable[[], object]) -> dict[str, object]:
 @contextlib.contextmanager
 def _old_objects_set_aside() -> Iterator[None]:
     """Collections and searches then cost what the step has made, however much the test process holds."""
+    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # Thawing our objects would thaw the user's too.
+        yield
+        return
     gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from leakguard.fuse import raise_if_users
+
 Node = Any
 """An autograd node. Built-in, C++ and Python nodes share no base class."""
 
@@ -101,7 +103,7 @@ def saved_state(node: Node, released: bool = False) -> tuple[bool, list[torch.Te
             return False, _data_of(node._raw_saved_tensors)
         except RuntimeError as error:
             # A custom backward may need none of what it saved; a compiled one always reads it.
-            return is_compiled(node) and _is_second_time(error), []
+            return _is_second_time(error) and is_compiled(node), []
     tensors: list[torch.Tensor] = []
     for name in _slots(node):
         try:
@@ -135,6 +137,7 @@ def _data_of(slots: Any) -> list[torch.Tensor]:
 
 
 def _is_second_time(error: RuntimeError) -> bool:
+    raise_if_users(error)
     return "second time" in str(error)
 
 

@@ -12,7 +12,7 @@ from leakguard.inspect.heap import sizes, unreachable
 from leakguard.inspect.heap.census import Census
 from leakguard.inspect.heap.roots import Roots
 from leakguard.inspect.heap.routes import Search
-from leakguard.inspect.quiet import hands_off
+from leakguard.inspect.quiet import all_tracked_objects, hands_off, tracked_objects
 from leakguard.probes.graph import has_graph
 from leakguard.wording import holdings, size
 
@@ -30,7 +30,7 @@ class Start:
         self._full_collections = gc.get_stats()[2]["collections"]
         # A young collection may move these behind the bookmark.
         young = (
-            [thing for age in (0, 1) for thing in gc.get_objects(age) if _is_tensor(thing)] if gc.isenabled() else []
+            [thing for age in (0, 1) for thing in tracked_objects(age) if _is_tensor(thing)] if gc.isenabled() else []
         )
         self._earlier = set(map(id, young))
         self._bookmark: list[None] = []
@@ -39,7 +39,7 @@ class Start:
         """Their ids; none if a full collection has shuffled the lists."""
         if gc.get_stats()[2]["collections"] > self._full_collections or unreachable.heap_is_too_large():
             return set()
-        newest_first = itertools.chain.from_iterable(reversed(gc.get_objects(age)) for age in range(3))
+        newest_first = itertools.chain.from_iterable(reversed(tracked_objects(age)) for age in range(3))
         newer = itertools.takewhile(lambda thing: thing is not self._bookmark, newest_first)
         return set(map(id, filter(_is_tensor, newer))) - self._earlier
 
@@ -48,7 +48,7 @@ def holders(made: set[int], unreturned: float) -> str:
     """The variables that keep these tensors, or their graphs; if those explain little, the largest of all."""
     with hands_off():
         roots = Roots().collect()
-        everything = list(filter(_is_tensor, gc.get_objects())) if made else []
+        everything = list(filter(_is_tensor, all_tracked_objects())) if made else []
         counted = {block.identity for old in everything if id(old) not in made for block in sizes.blocks(old)}
         tensors = [tensor for tensor in everything if id(tensor) in made]
         routes = Search(map(id, tensors), roots, _SECONDS).routes

@@ -1,22 +1,78 @@
-"""The state in which the guard looks at the user's objects."""
+"""The state in which the guard looks at the user's objects, so that the run does not notice."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from itertools import chain, compress, repeat
+from typing import Any
 
 from leakguard import torch_private
 
 
 @contextlib.contextmanager
-def hands_off() -> Iterator[None]:
-    """No `__torch_function__` runs, and no collection changes what is being counted."""
+def collector_off() -> Iterator[None]:
     collecting = gc.isenabled()
-    gc.disable()
     try:
-        with torch_private.without_overrides():
-            yield
+        gc.disable()
+        yield
     finally:
         if collecting:
             gc.enable()
+
+
+@contextlib.contextmanager
+def hands_off() -> Iterator[None]:
+    """No `__torch_function__` runs, and no collection changes what is being counted."""
+    with collector_off(), torch_private.without_overrides():
+        yield
+
+
+def tracked_objects(generation: int) -> list[Any]:
+    """The collector's objects of one generation, oldest first, without the plain tuples.
+
+    A thread that is building a tuple dies if the tuple gains a second reference. So listing, filtering and letting go
+    are one call into C, during which no other thread runs. `isinstance` would not do, since it can run Python code.
+    """
+    listed: list[Any] = []
+    fill, empty = map(listed.extend, map(gc.get_objects, [generation])), map(list.clear, [listed])
+    wanted = compress(listed, map(operator.is_not, map(type, listed), repeat(tuple)))
+    with collector_off():
+        found = list(chain(filter(None, fill), wanted, filter(None, empty)))
+    # The result is itself among the newest objects, and as a cycle it would keep all the others alive.
+    found[-8:] = [thing for thing in found[-8:] if thing is not found]
+    return found
+
+
+def all_tracked_objects() -> list[Any]:
+    """Oldest first. The youngest are listed first, or the other lists would be among them."""
+    young, found = tracked_objects(0), tracked_objects(2)
+    found += tracked_objects(1)
+    found += young
+    return found
+
+
+def unprofiled(work: Callable[..., object], *args: object) -> None:
+    """Call `work` unseen by a profiler, which would keep an event for each of a search's million calls.
+
+    A profiler written in C cannot be taken off and put back, but Python suspends it inside a trace function.
+    """
+    if sys.getprofile() is None:
+        work(*args)
+        return
+    previous, errors = sys.gettrace(), []
+
+    def trace(*_: object) -> None:
+        sys.settrace(previous)
+        try:
+            work(*args)
+        except BaseException as error:  # Raised from here, it would remove the previous trace function.
+            errors.append(error)
+
+    sys.settrace(trace)
+    (lambda: None)()
+    if errors:
+        raise errors.pop()

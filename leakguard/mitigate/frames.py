@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import inspect
 import sys
 from types import FrameType
 
+from leakguard.fuse import passed_over
 from leakguard.inspect.heap.edges import traceback_frames
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -19,7 +19,7 @@ def clear_frames(error: BaseException) -> bool:
     cleared = False
     for linked in _with_causes(error):
         for frame in filter(_can_clear, traceback_frames(linked, _MOST_ENTRIES)[0]):
-            with contextlib.suppress(RuntimeError):  # it is still running
+            with passed_over("clearing a running frame", RuntimeError):
                 frame.clear()
                 frame.f_locals  # noqa: B018  (reading it empties a copy left by a tracer)
                 cleared = True

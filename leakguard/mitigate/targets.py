@@ -14,6 +14,7 @@ from leakguard import torch_private
 from leakguard.inspect.heap import edges, unreachable
 from leakguard.inspect.heap.layout import Kind, Layouts
 from leakguard.inspect.heap.roots import Path, Roots
+from leakguard.inspect.quiet import tracked_objects
 from leakguard.inspect.source import cycles
 from leakguard.model.evidence import Target
 from leakguard.probes import graph
@@ -52,9 +53,9 @@ class Finder:
         """The collector's objects, oldest first. It appends survivors to the oldest generation."""
         before, self._promotions = self._promotions, sum(each["collections"] for each in gc.get_stats()[1:])
         if (thorough or self._promotions > before) and not unreachable.heap_is_too_large():
-            yield from gc.get_objects(2)[0 if thorough else (before - self._promotions) * _PROMOTED :]
-        yield from gc.get_objects(1)
-        yield from gc.get_objects(0)[0 if thorough else -_ALL // 4 :]  # with the collector off, it only grows
+            yield from tracked_objects(2)[0 if thorough else (before - self._promotions) * _PROMOTED :]
+        yield from tracked_objects(1)
+        yield from tracked_objects(0)[0 if thorough else -_ALL // 4 :]  # with the collector off, it only grows
 
 
 def _popping(things: list[Any]) -> Iterator[Any]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leakguard import torch_private
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap.frames import stack, variables
 from leakguard.inspect.heap.layout import LRU_CACHE, Kind, Layout, Layouts, kind_of
 from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
@@ -46,14 +47,15 @@ class Edge(NamedTuple):
 def edges(thing: object, layout: Layout, most: int) -> list[Edge]:
     """`most` bounds the children given for one label."""
     found: list[Edge] = []
-    # What cannot be read is passed over: a census with a hole is better than none.
-    with contextlib.suppress(Exception):
+    try:
         if reader := _READERS.get(layout.kind):
             found.extend(reader(thing, layout, most))
         if layout.kind not in _NO_ATTRIBUTES:
             found.extend(_attribute_edges(attributes(thing, layout)))
             if layout.user_classes:
                 found.append(Edge(".__class__", layout.user_classes))
+    except Exception as error:  # A census with a hole is better than none.
+        raise_if_users(error)
     return found
 
 

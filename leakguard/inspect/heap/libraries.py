@@ -13,6 +13,7 @@ from leakguard.inspect.heap import unreachable
 from leakguard.inspect.heap.layout import Kind
 from leakguard.inspect.heap.roots import Path
 from leakguard.inspect.heap.routes import Search
+from leakguard.inspect.quiet import all_tracked_objects
 from leakguard.inspect.usercode import is_user_file, module_globals, module_of
 
 _CONTAINERS = (list, dict, set, collections.deque)
@@ -36,7 +37,7 @@ class Scan:
         self._position = 0
 
     def advance(self) -> None:
-        things = unreachable.oldest_first()
+        things = all_tracked_objects()
         end = self._position + _OBJECTS_A_PAUSE
         self.finished = end >= len(things)
         things, self._position = things[self._position : end], end - _OVERLAP

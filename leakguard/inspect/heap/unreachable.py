@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import gc
 import sys
 from collections.abc import Container
 from types import FunctionType
@@ -13,6 +12,7 @@ from leakguard import torch_private
 from leakguard.inspect.heap.edges import grad_of
 from leakguard.inspect.heap.layout import Kind, kind_of
 from leakguard.inspect.heap.roots import UNREACHED, Path, Root
+from leakguard.inspect.quiet import all_tracked_objects
 from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
 from leakguard.probes.graph import has_graph
 
@@ -24,15 +24,6 @@ _MOST_BLOCKS = 5_000_000
 def heap_is_too_large() -> bool:
     """Listing or collecting every object cannot be interrupted, and would then take seconds."""
     return sys.getallocatedblocks() > _MOST_BLOCKS
-
-
-def oldest_first() -> list[Any]:
-    """The collector's objects. The youngest are listed first, or the list would be among them and keep all alive."""
-    young = gc.get_objects(0)
-    found = gc.get_objects(2)
-    found += gc.get_objects(1)
-    found += young
-    return found
 
 
 def by_type(objects: list[Any]) -> list[tuple[Kind, type, list[Any]]]:
@@ -48,7 +39,7 @@ def unreached(reached: Container[int]) -> tuple[list[Root], ...]:
     contexts: dict[str, list[Any]] = collections.defaultdict(list)
     objects: dict[str, list[Any]] = collections.defaultdict(list)
     tensors: dict[str, list[Any]] = {WITH_GRAD_GRAPH: [], WITH_GRAPH: [], PLAIN: []}
-    for kind, _, things in by_type(oldest_first()):
+    for kind, _, things in by_type(all_tracked_objects()):
         cls, new = type(things[0]), (thing for thing in things if id(thing) not in reached)
         if kind is Kind.TENSOR:
             for tensor in new:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import enum
 import linecache
 import re
@@ -139,6 +138,5 @@ class LineLog:
             makes_tensors = line in makes_nodes or bool(_MAKES_TENSORS.search(linecache.getline(*line)))
             return makes_tensors, allocated[line] > 1.5 * leaked, -lasting[line]
 
-        with contextlib.suppress(ValueError):
-            return site(*min((line for line in allocated if allocated[line] >= 0.5 * leaked), key=unlikeliness))
-        return None
+        likely = [line for line in allocated if allocated[line] >= 0.5 * leaked]
+        return site(*min(likely, key=unlikeliness)) if likely else None

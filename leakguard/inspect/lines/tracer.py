@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap.frames import drop_snapshot, stack
 from leakguard.inspect.usercode import is_user_file
 
 Line = tuple[str, int]
 
-_MOST_SECONDS = 0.5  # spent in `after_line`
+_MOST_SECONDS = 0.25  # This counts the time in `after_line`.
 _MOST_EVENTS = 2_000_000
-_monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12
+_monitoring: Any = getattr(sys, "monitoring", None)  # Python has it from 3.12.
 _active: Tracer | None = None
 
 
@@ -31,7 +32,7 @@ class Tracer:
         self.error: Exception | None = None
         self._after_line = after_line
         self._line: Line | None = None
-        self._seconds, self._events = 0.0, 0
+        self.seconds, self._events = 0.0, 0
         self._thread = threading.get_ident()
         self._tool: int | None = None
         self._trace: Any = None
@@ -40,10 +41,11 @@ class Tracer:
     def start(self) -> bool:
         """False where a debugger, coverage or another guard has the hook."""
         global _active
-        if _active is not None or not (self._monitor() if _monitoring else self._set_trace()):
-            return False
-        _active, self._running = self, True
-        return True
+        if _active is None:
+            _active, self._running = self, True
+            if not (self._monitor() if _monitoring else self._set_trace()):
+                _active, self._running = None, False
+        return self._running
 
     def stop(self) -> None:
         global _active
@@ -51,12 +53,10 @@ class Tracer:
             return
         self._mute()
         _active = None
-        if self._trace is not None:
-            for frame in stack(sys._getframe(1)):
-                if frame.f_trace is self._trace:
-                    frame.f_trace = None
-                    drop_snapshot(frame)
-        self._trace = None
+        for frame in stack(sys._getframe(1)) if self._trace is not None else ():
+            if frame.f_trace is self._trace:
+                frame.f_trace = None
+                drop_snapshot(frame)
 
     def _mute(self) -> None:
         """The part of stopping that is safe inside a trace function."""
@@ -75,11 +75,12 @@ class Tracer:
         try:
             if self._line in self.executed:
                 self._after_line(self._line)
-        except Exception as error:  # raised from here, it would surface in the user's line
+        except Exception as error:  # Raised from here, it would surface in the user's line.
+            raise_if_users(error)
             self.error = error
         self._line = line
-        self._seconds += time.thread_time() - started
-        if self.error is not None or self._seconds > _MOST_SECONDS:
+        self.seconds += time.thread_time() - started
+        if self.error is not None or self.seconds > _MOST_SECONDS:
             self._mute()
 
     def _enter(self, file: str, number: int) -> None:
@@ -97,9 +98,10 @@ class Tracer:
 
         def trace(frame: FrameType, event: str, value: object) -> Any:
             self._events += 1
-            if self._events > _MOST_EVENTS:
-                self._mute()
-            if not self._running:
+            if self._events > _MOST_EVENTS or not self._running:
+                self._mute()  # Only this thread can take its own hook off, whichever thread has ended the trace.
+                for each in stack(frame):
+                    each.f_trace = None if each.f_trace is self._trace else each.f_trace
                 return None
             if event == "call":
                 return self._trace if is_user_file(frame.f_code.co_filename) else None
@@ -107,10 +109,10 @@ class Tracer:
                 self._enter(frame.f_code.co_filename, frame.f_lineno)
             elif event == "return":
                 self._leave(frame)
-                frame.f_trace = None  # a suspended generator would keep it
+                frame.f_trace = None  # A suspended generator would keep it.
             return None
 
-        self._trace = torch.compiler.disable(trace)  # or Dynamo compiles it
+        self._trace = torch.compiler.disable(trace)  # Dynamo would compile it.
         for frame in stack(sys._getframe(1)):
             if is_user_file(frame.f_code.co_filename):
                 frame.f_trace = self._trace

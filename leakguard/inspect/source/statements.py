@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
+from leakguard.fuse import passed_over
 from leakguard.inspect.usercode import class_attribute
 from leakguard.model.finding import Site
 
@@ -82,10 +83,9 @@ class Statement:
 
 @functools.lru_cache(maxsize=4)
 def _parse(text: str) -> ast.Module:
-    try:
+    with passed_over("parsing a file"):
         return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
+    return ast.Module([], [])
 
 
 def forget() -> None:
