@@ -61,6 +61,8 @@ class Config(BaseModel):
     """Where Lightning's `stop` checkpoint goes. `None`: the logger's folder, else the Trainer's root."""
     oom_snapshot: Annotated[str | None, _optional(values.folder)] = None
     """The folder for a CUDA allocator snapshot on out-of-memory. `None`: no snapshot."""
+    save_evidence: Annotated[bool, _read(values.switch)] = False
+    """Save what the verdicts rest on beside the run record, for replay and bug reports."""
 
     def __init__(self, /, **settings: Any) -> None:
         given = entries(settings, type(self).model_fields)
@@ -104,3 +106,4 @@ class Settings(TypedDict, total=False):
     stop_steps_before_oom: int | None
     checkpoint_dir: str | os.PathLike[str] | None
     oom_snapshot: str | os.PathLike[str] | None
+    save_evidence: bool | None

@@ -61,6 +61,7 @@ class TestModel:
             "stop_steps_before_oom": 0,
             "checkpoint_dir": None,
             "oom_snapshot": None,
+            "save_evidence": False,
         }
 
     def test_the_typed_keywords_are_the_fields(self):
