@@ -1,4 +1,4 @@
-"""Settings: what they are, and reading them from keywords, mappings and YAML files."""
+"""This package defines the settings, and reads them from keywords, mappings and YAML files."""
 
 from leakguard.config.load import ConfigSource, load_config
 from leakguard.config.model import LOG_EVERY, Action, Config, Fallback, Mitigation, Settings

@@ -1,4 +1,4 @@
-"""Matching the keys that people type to the names we know, and saying what is wrong and where."""
+"""This module matches the keys that people type to the names we know, and says what is wrong and where."""
 
 from __future__ import annotations
 
@@ -10,16 +10,39 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeGuard, TypeVar
 
-from leakguard.config.tree import Key, Table
 from leakguard.errors import ConfigError
 from leakguard.wording import plain
 
 T = TypeVar("T")
 
 
+class Key(str):
+    """A key from a file remembers its path and line, for messages."""
+
+    where: str
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """This stands in for a value under a foreign tag, which no setting accepts."""
+
+    tag: str
+
+    def __str__(self) -> str:
+        return f"a value tagged {self.tag}"
+
+
+class Table(dict[str, object]):
+    """A mapping from a file keeps its repeated keys and its tag, which are errors only in LeakGuard's own section."""
+
+    def __init__(self, pairs: list[tuple[Key, object]], where: str = "", foreign_tag: Tagged | None = None) -> None:
+        super().__init__(pairs)
+        self.pairs, self.where, self.foreign_tag = pairs, where, foreign_tag
+
+
 def fold(word: object) -> str:
-    """`Warmup-Steps` as `warmup_steps`."""
-    text = unicodedata.normalize("NFKC", word if isinstance(word, str) else str(word))  # full-width letters
+    """Turn `Warmup-Steps` into `warmup_steps`, and full-width letters into plain ones."""
+    text = unicodedata.normalize("NFKC", word if isinstance(word, str) else str(word))
     return re.sub(r"[-\s]", "_", text.strip().casefold())
 
 
@@ -40,8 +63,8 @@ def is_list(value: object) -> TypeGuard[Sequence[object]]:
 
 
 def shown(value: object, depth: int = 2) -> str:
-    """A value as it appears in a message, cut short however large or circular it is."""
-    if isinstance(value, list | tuple | dict | Table):
+    """Write a value for a message, cut short however large or circular it is."""
+    if isinstance(value, list | tuple | dict):
         if depth == 0:
             return "..."
         more = ["..."] if len(value) > 4 else []
@@ -55,22 +78,22 @@ def shown(value: object, depth: int = 2) -> str:
 
 
 def complaint(place: object, message: str) -> ConfigError:
-    """An error that starts with the file and line of `place`, if it is a key or mapping from a file."""
+    """The error starts with the file and line of `place`, if that is a key or mapping from a file."""
     where = place.where if isinstance(place, Key | Table) else None
     return ConfigError(plain(f"{where}: {message}" if where else message))
 
 
 def unresolved(error: Exception) -> str:
-    """Why a lazy container, such as Hydra's, could not give a value."""
+    """Say why a lazy container, such as Hydra's, could not give a value."""
     return "cannot be resolved: " + (str(error).partition("\n")[0] or type(error).__name__)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry has its key as it was typed, and a path such as `thresholds.host_rss.limit`."""
+
     key: str
-    """As typed."""
     path: str
-    """As in `thresholds.host_rss.limit`."""
     value: Any
 
     def refused(self, reason: object) -> ConfigError:
@@ -86,21 +109,21 @@ class Entry:
 
 
 def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
-    """Every key, repeats included, without resolving any value."""
+    """List every key, repeats included, without resolving any value."""
     return [key for key, _ in mapping.pairs] if isinstance(mapping, Table) else list(mapping)
 
 
 def entry(mapping: Mapping[Any, Any], key: Any, path: str) -> Entry:
     try:
         return Entry(key, path, mapping[key])
-    except Exception as error:  # OmegaConf resolves on look-up, and its errors cannot be named without importing it
+    except Exception as error:  # OmegaConf resolves on look-up, and its errors cannot be named without importing it.
         raise complaint(key, f"{path} {unresolved(error)}") from error
 
 
 def entries(mapping: Mapping[Any, Any], names: Collection[str], parent: str = "") -> dict[str, Entry]:
-    """The mapping by the names in `names`. Any other key, or one given twice, is an error."""
+    """Sort the entries under the names in `names`. Any other key, or one given twice, is an error."""
     if isinstance(mapping, Table) and mapping.foreign_tag:
-        raise complaint(mapping, f"settings cannot be tagged {mapping.foreign_tag}; remove the tag")
+        raise complaint(mapping, f"settings cannot be tagged {mapping.foreign_tag.tag}; remove the tag")
     found: dict[str, Entry] = {}
     for key in keys_of(mapping):
         name = fold(key)
@@ -115,6 +138,13 @@ def entries(mapping: Mapping[Any, Any], names: Collection[str], parent: str = ""
             raise complaint(key, f"unknown key {shown(key)}{inside}, set to {shown(given.value)}: {hint}")
         found[name] = given
     return found
+
+
+def named(mapping: Mapping[Any, Any], name: str) -> Entry | None:
+    keys = [key for key in keys_of(mapping) if fold(key) == name]
+    if len(keys) > 1:
+        raise duplicate(mapping, name, name)
+    return entry(mapping, keys[0], name) if keys else None
 
 
 def duplicate(mapping: Mapping[Any, Any], name: str, path: str) -> ConfigError:

@@ -1,4 +1,4 @@
-"""From a file, mapping or keywords to a `Config`."""
+"""This module makes a `Config` from a file, a mapping or keywords."""
 
 from __future__ import annotations
 
@@ -7,19 +7,17 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from leakguard.config.entries import Entry, complaint, shown
-from leakguard.config.files import read_text
 from leakguard.config.model import Config
-from leakguard.config.parse import parse
+from leakguard.config.parse import read_file
 from leakguard.config.sections import Section, find_sections
 from leakguard.config.thresholds import merge_thresholds
 from leakguard.config.values import is_unset, literal
 from leakguard.errors import ConfigError
-from leakguard.wording import plain
 
 # The mapping comes first: LightningCLI tries these in order, and would make a path of anything.
 ConfigSource: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | Config | None
 
-_MAX_CHAIN = 8  # of configs that each name another through `config`
+_MAX_CHAIN = 8  # At most this many configs may each name the next through `config`.
 
 
 def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
@@ -44,7 +42,7 @@ def _load(source: object, folder: str, chain: int) -> Config:
         return source
     if isinstance(source, str | os.PathLike):
         path = _located(os.fsdecode(source), folder)
-        return _from_mapping(_read(path), os.path.dirname(path), chain)
+        return _from_mapping(read_file(path), os.path.dirname(path), chain)
     if isinstance(source, Mapping):
         return _from_mapping(source, folder, chain)
     raise complaint(None, f"config is {shown(source)}: expected the path of a YAML file, a mapping or a Config")
@@ -57,15 +55,6 @@ def _located(path: str, folder: str) -> str:
     path = os.path.expanduser(path)
     beside = os.path.join(folder, path)
     return beside if not os.path.exists(path) and os.path.exists(beside) else path
-
-
-def _read(path: str) -> Mapping[Any, Any]:
-    tree = parse(read_text(path), path)
-    if tree is None:
-        return {}
-    if not isinstance(tree, Mapping):
-        raise ConfigError(plain(f"{path}: expected lines such as 'action: warn', but the file holds {shown(tree)}"))
-    return tree
 
 
 def _from_mapping(root: Mapping[Any, Any], folder: str, chain: int) -> Config:

@@ -1,4 +1,4 @@
-"""The settings, their defaults and their types."""
+"""This module gives each setting its type and its default."""
 
 # Annotations are evaluated here, because LightningCLI reads those of `Settings` at run time.
 
@@ -18,9 +18,7 @@ Action = Literal["log", "warn", "raise", "stop", "mitigate"]
 Fallback = Literal["log", "warn", "raise", "stop"]
 Mitigation = Literal["gc", "empty_cache", "malloc_trim", "clear_frames", "clear_ctx", "detach_spent", "detach_stale"]
 
-LOG_EVERY = 10
-"""Where no framework has a cadence of its own."""
-
+LOG_EVERY = 10  # This applies where no framework has a cadence of its own.
 _SAFE_MITIGATIONS = tuple(name for name in get_args(Mitigation) if name != "detach_stale")
 
 
@@ -33,7 +31,7 @@ def _optional(reader: Callable[..., object], *args: object) -> BeforeValidator:
 
 
 class Config(BaseModel):
-    """Checked, frozen settings. A keyword that is `None` takes its default; a bad one raises `ConfigError`.
+    """The settings are checked and frozen. A keyword that is `None` takes its default; a bad one raises `ConfigError`.
 
     >>> Config(action="raise", thresholds={"host_rss": {"growth": "1 KiB"}}).thresholds["host_rss"].growth
     1024.0
@@ -48,19 +46,19 @@ class Config(BaseModel):
     warmup_steps: Annotated[int, _read(units.whole, 0)] = 20
     thresholds: Annotated[dict[str, Threshold], _read(read_thresholds)] = {}
     ignore: Annotated[tuple[str, ...], _read(values.patterns)] = ()
-    """Holder patterns or fingerprints."""
+    """Each item is a holder pattern or a fingerprint."""
     auto_detect: Annotated[bool | None, _optional(values.switch)] = None
-    """The guard's own judgement. `None`: on, except for a resource that has a threshold."""
+    """This switches the guard's own judgement. With `None` it is on, except for a resource that has a threshold."""
     log_every: Annotated[int | None, _optional(units.whole, 1)] = None
-    """Steps between logged points. `None`: the framework's own cadence."""
+    """A point is logged once in this many steps. `None` takes the framework's own cadence."""
     sync_every: Annotated[int, _read(units.whole, 1)] = 20
-    """Steps between the ranks' looks at each other's findings."""
+    """The ranks look at each other's findings once in this many steps."""
     stop_steps_before_oom: Annotated[int, _read(units.whole, 0)] = 0
-    """Whatever the action, stop when memory is forecast to run out within this many steps. 0: never."""
+    """Whatever the action, stop when memory is forecast to run out within this many steps. 0 turns it off."""
     checkpoint_dir: Annotated[str | None, _optional(values.folder)] = None
-    """Where Lightning's `stop` checkpoint goes. `None`: the logger's folder, else the Trainer's root."""
+    """Lightning's `stop` checkpoint goes here. `None` means the logger's folder, else the Trainer's root."""
     oom_snapshot: Annotated[str | None, _optional(values.folder)] = None
-    """The folder for a CUDA allocator snapshot on out-of-memory. `None`: no snapshot."""
+    """A CUDA allocator snapshot goes into this folder on out-of-memory. `None` turns it off."""
     save_evidence: Annotated[bool, _read(values.switch)] = False
     """Save what the verdicts rest on beside the run record, for replay and bug reports."""
 
@@ -71,7 +69,7 @@ class Config(BaseModel):
         except ValidationError as invalid:
             first = invalid.errors()[0]
             cause = first.get("ctx", {}).get("error", first["msg"])
-            if isinstance(cause, ConfigError):  # from inside `thresholds`, which knows the place better
+            if isinstance(cause, ConfigError):  # It comes from `thresholds`, which knows the place better.
                 raise cause from None
             raise given[str(first["loc"][0])].refused(cause) from None
 
@@ -80,18 +78,18 @@ class Config(BaseModel):
 
     @property
     def can_end_run(self) -> bool:
-        """Whether the guard may end training, so that ranks have to agree."""
+        """Ranks have to agree if the guard may end training."""
         last_resort = self.if_mitigation_fails if self.action == "mitigate" else self.action
         return last_resort in ("raise", "stop") or self.stop_steps_before_oom > 0
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON primitives that load back to an equal `Config`."""
+        """Return JSON primitives that load back to an equal `Config`."""
         plain = {name: list(value) if isinstance(value, tuple) else value for name, value in self}
         return plain | {"thresholds": {signal: bounds.to_dict() for signal, bounds in self.thresholds.items()}}
 
 
 class Settings(TypedDict, total=False):
-    """Every setting of `Config` as a keyword, in the forms that it may be given in. `None` means not given."""
+    """Every setting of `Config` is also a keyword, which takes these forms. `None` means not given."""
 
     enabled: bool | None
     action: str | None
@@ -99,7 +97,7 @@ class Settings(TypedDict, total=False):
     if_mitigation_fails: str | None
     warmup_steps: int | None
     thresholds: Mapping[str, Any] | None
-    ignore: Sequence[str | int] | str | None  # LightningCLI reads an all-digit fingerprint as an int
+    ignore: Sequence[str | int] | str | None  # LightningCLI reads an all-digit fingerprint as an int.
     auto_detect: bool | None
     log_every: int | None
     sync_every: int | None

@@ -1,145 +1,168 @@
-"""YAML text as a tree, built straight from the parser's events.
+"""This module reads a YAML file into mappings, lists and text.
 
-No YAML constructor runs, so no tag executes anything, and a scalar stays the text that was typed until
-the setting it belongs to says what it is: `012345678901` may be a fingerprint, and `off` a switch.
+No tag executes anything, and a scalar stays the text that was typed until the setting that it belongs to
+says what it is: `012345678901` may be a fingerprint, and `off` a switch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import io
+import json
+import re
 from typing import Any
 
-from ruamel.yaml import YAML, events
+from ruamel.yaml import YAML, AliasEvent, MappingNode, ScalarNode, SequenceNode
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from leakguard.config.tree import Key, Table, Tagged
+from leakguard.config.entries import Key, Table, Tagged, shown
 from leakguard.errors import ConfigError
+from leakguard.model.sample import MIB
 from leakguard.wording import plain
 
 MAX_DEPTH = 64
-MAX_ALIASED = 1_000_000
-"""How many characters, roughly, aliases may add to a file."""
-
-_NODE_WEIGHT = 10
+_MAX_ALIASED = 1_000_000  # Aliases may add about this many characters to a file.
+_NODE_CHARACTERS = 10
 _CORE = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {None, "!"} | {
-    _CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge", "python/tuple")
-}
-_QUOTE_IT = "put text that has [ ] or starts with * in quotes"
+_PLAIN_TAG = re.compile(_CORE + "(str|int|float|bool|null|timestamp|value|seq|map|merge|python/tuple)")
 
 
-def parse(text: str, path: str) -> object:
-    """The file's one document: a `Table`, list, string or `Tagged`, or `None` if it is empty."""
+def read_file(path: str) -> Table:
+    text = _text(path)
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), path).document()
+        tree = _document(text, path)
     except ConfigError:
         raise
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        message = f"{path}:{line}: not YAML text: it has the control character {text[error.position]}"
+        raise _refused(
+            f"{path}:{line}", f"not YAML text: it has the control character {text[error.position]}"
+        ) from None
     except MarkedYAMLError as error:
-        message = _syntax_message(error, text.split("\n"), path)
-    except (AssertionError, ValueError, OverflowError) as error:  # ruamel's answer to `%YAML 1.9` or "\UFFFFFFFF"
-        message = f"{path}: not valid YAML: {error}"
-    raise ConfigError(plain(message))
+        raise _syntax_error(error, text.split("\n"), path) from None
+    except (AssertionError, ValueError, OverflowError) as error:  # ruamel raises these on `%YAML 1.9` or "\UFFFFFFFF".
+        raise _refused(path, f"not valid YAML: {error}") from None
+    if not isinstance(tree, Table):
+        raise _refused(path, f"expected lines such as 'action: warn', but the file holds {shown(tree)}")
+    return tree
 
 
-def _syntax_message(error: MarkedYAMLError, lines: list[str], path: str) -> str:
+def _text(path: str) -> str:
+    from bs4 import UnicodeDammit  # It is slow to import, and most runs have no file.
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MIB + 1)
+    except FileNotFoundError:
+        raise _refused(path, "the settings file does not exist") from None
+    except IsADirectoryError:
+        raise _refused(path, "this is a folder, not a settings file") from None
+    except (OSError, ValueError) as error:
+        raise _refused(path, f"cannot read the settings file: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MIB:
+        raise _refused(path, "the file is over 1 MiB, too large for a settings file")
+    if not data.strip(b"\xef\xbb\xbf\xff\xfe"):  # The library would warn of a file with at most a byte-order mark.
+        return ""
+    # The first encoding that fits is taken. The last fits any bytes, so a comment in another code page does no harm.
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "cp437"]).unicode_markup or ""
+    if "\0" in text:
+        raise _refused(path, "this is a binary file, not YAML text")
+    text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")  # Joined files have byte-order marks in the middle.
+    # Text copied from a web page or chat brings its code fence along, and no-break spaces where YAML needs real ones.
+    text = re.sub(r"(?m)^```\w* *$", "", text)
+    return re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+|\xa0(?=#)", lambda gap: " " * len(gap[0]), text)
+
+
+def _document(text: str, path: str) -> object:
+    yaml, stream, build = YAML(typ="safe", pure=True), io.StringIO(text), _Builder().construct_object
+    yaml.Composer, stream.name = _BoundedComposer, path  # type: ignore[assignment]
+    nodes = [node for node in yaml.compose_all(stream) if build(node) is not None]
+    if len(nodes) > 1:
+        raise _refused(_where(nodes[1]), "a second YAML document starts here; keep the settings in one")
+    return build(nodes[0]) if nodes else Table([])
+
+
+def _refused(where: str, reason: str) -> ConfigError:
+    return ConfigError(plain(f"{where}: {reason}"))
+
+
+def _where(node: Any) -> str:
+    return f"{node.start_mark.name}:{node.start_mark.line + 1}"
+
+
+def _syntax_error(error: MarkedYAMLError, lines: list[str], path: str) -> ConfigError:
     number = min(error.problem_mark.line, len(lines) - 1)
     line = lines[number]
-    message = f"{path}:{number + 1}: not valid YAML: {error.problem}"
-    if line.strip():
-        message += f" in '{line.strip()[:80]}'"
+    message = f"not valid YAML: {error.problem}" + (f" in '{line.strip()[:80]}'" if line.strip() else "")
     if error.context and error.context_mark and error.context_mark.line != number:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     if "\t" in line:
-        return f"{message}; use spaces, not tabs"
-    return f"{message}; {_QUOTE_IT}" if "[]" in line or "*" in line else message
+        message += "; use spaces, not tabs"
+    elif "[]" in line or "*" in line:
+        message += "; put text that has [ ] or starts with * in quotes"
+    return _refused(f"{path}:{number + 1}", message)
 
 
-class _Builder:
-    def __init__(self, stream: Iterator[Any], path: str) -> None:
-        self._stream = stream
-        self._path = path
-        self._anchors: dict[str, tuple[object, int] | None] = {}  # value and weight; None while still open
-        self._weight = 0  # of everything so far, were its aliases written out
-        self._aliased = 0
+class _BoundedComposer(Composer):
+    """This composer refuses a file whose nesting or aliases would exhaust the stack or the memory."""
 
-    def document(self) -> object:
-        found = None
-        for event in self._stream:
-            if isinstance(event, events.NodeEvent) and (node := self._node(event, 0)) is not None:
-                if found is not None:
-                    raise self._refused(event, "a second YAML document starts here; keep the settings in one")
-                found = node
-        return found
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
+        self._sizes: dict[Any, int] = {}  # Each finished node has the size that it would have without aliases.
+        self._level = self._size = self._aliased = 0
 
-    def _node(self, event: Any, depth: int) -> object:
-        if depth > MAX_DEPTH:
-            raise self._refused(event, f"nested more than {MAX_DEPTH} levels deep")
-        if isinstance(event, events.AliasEvent):
-            return self._alias(event)
-        before = self._weight
-        if event.anchor:
-            self._anchors[event.anchor] = None
-        node = self._value(event, depth)
-        if event.anchor:
-            self._anchors[event.anchor] = node, self._weight - before
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.parser.peek_event(), self._size
+        if self._level > MAX_DEPTH:
+            raise _refused(_where(event), f"nested more than {MAX_DEPTH} levels deep")
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if not isinstance(event, AliasEvent):
+            self._size += _NODE_CHARACTERS + len(getattr(event, "value", ""))
+            self._sizes[node] = self._size - before
+            return node
+        if node not in self._sizes:
+            raise _refused(_where(event), f"the alias *{event.anchor[:80]} is recursive")
+        self._size += self._sizes[node]
+        self._aliased += self._sizes[node]
+        if self._aliased > _MAX_ALIASED:
+            raise _refused(_where(event), "aliases expand to too much data for a settings file")
         return node
 
-    def _value(self, event: Any, depth: int) -> object:
-        self._weight += _NODE_WEIGHT
-        foreign_tag = None if event.tag in _PLAIN_TAGS else event.tag.replace(_CORE, "!!")
-        if isinstance(event, events.MappingStartEvent):
-            return Table(self._pairs(depth + 1), self._where(event), foreign_tag)
-        node: object
-        if isinstance(event, events.SequenceStartEvent):
-            node = [self._node(child, depth + 1) for child in self._children()]
-        else:
-            self._weight += len(event.value)
-            is_null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
-            node = None if is_null else event.value
-        return Tagged(foreign_tag) if foreign_tag else node
 
-    def _pairs(self, depth: int) -> list[tuple[Key, object]]:
-        pairs: list[tuple[Key, object]] = []
-        merged: list[Table] = []
-        for event in self._children():
-            name = self._node(event, depth)
-            key = Key(name if isinstance(name, str) else "?")
-            key.where = self._where(event)
-            value = self._node(next(self._stream), depth)
-            sources = value if isinstance(value, list) else [value]
-            tables = [source for source in sources if isinstance(source, Table) and not source.foreign_tag]
-            if key == "<<" and len(tables) == len(sources):
-                merged += tables
+class _Builder(SafeConstructor):
+    """This constructor goes by the kind of a node, and never calls what its tag names."""
+
+    def construct_non_recursive_object(self, node: Any, tag: str | None = None) -> object:
+        foreign = None if _PLAIN_TAG.fullmatch(node.tag) else Tagged(node.tag.replace(_CORE, "!!"))
+        if isinstance(node, MappingNode):
+            return Table(self._pairs(node), _where(node), foreign)
+        if isinstance(node, SequenceNode):
+            items = self.construct_sequence(node)
+            return foreign or items
+        is_null = not node.style and node.value in ("", "~", "null", "Null", "NULL")
+        return foreign or (None if is_null else node.value)
+
+    def _pairs(self, node: Any) -> list[tuple[Key, object]]:
+        """ruamel refuses a second `<<`, and `<<: !include x`. Neither is our error, so it gets one list to merge."""
+        own: list[Any] = []
+        sources: list[Any] = []
+        for key, value in node.value:
+            name, given = self.construct_object(key), self.construct_object(value)
+            tables = given if isinstance(given, list) else [given]
+            if name == "<<" and all(isinstance(table, Table) and not table.foreign_tag for table in tables):
+                sources += value.value if isinstance(given, list) else [value]
             else:
-                pairs.append((key, value))
-        taken: set[str] = {key for key, _ in pairs}
-        for table in merged:  # a mapping's own keys win, then those of the earlier source
-            pairs += [pair for pair in table.pairs if pair[0] not in taken]
-            taken.update(table)
-        return pairs
-
-    def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._stream), events.CollectionEndEvent):
-            yield event
-
-    def _alias(self, event: Any) -> object:
-        if event.anchor not in self._anchors:
-            raise self._refused(event, f"*{event.anchor[:80]} is an alias with no anchor; {_QUOTE_IT}")
-        if (anchored := self._anchors[event.anchor]) is None:
-            raise self._refused(event, f"the alias *{event.anchor[:80]} is recursive")
-        node, weight = anchored
-        self._weight += weight
-        self._aliased += weight
-        if self._aliased > MAX_ALIASED:
-            raise self._refused(event, "aliases expand to too much data for a settings file")
-        return node
-
-    def _where(self, event: Any) -> str:
-        return f"{self._path}:{event.start_mark.line + 1}"
-
-    def _refused(self, event: Any, reason: str) -> ConfigError:
-        return ConfigError(plain(f"{self._where(event)}: {reason}"))
+                text = Key(name if isinstance(name, str) else "?")
+                text.where = _where(key)
+                own.append((ScalarNode(_CORE + "str", text, node.start_mark), value))
+        node.value = [(ScalarNode(_CORE + "merge", "<<"), SequenceNode(_CORE + "seq", sources)), *own]
+        self.flatten_mapping(node)
+        # The last mapping to give a key wins. Its own repeats stay, so that they can be reported.
+        winners = {key.value: key.start_mark for key, _ in node.value}
+        won = dict.fromkeys(pair for pair in own + node.value if pair[0].start_mark is winners[pair[0].value])
+        return [(key.value, self.construct_object(value)) for key, value in won]

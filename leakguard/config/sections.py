@@ -1,4 +1,4 @@
-"""Finding LeakGuard's part of a larger config: a section, a LightningCLI callback or a Hydra node."""
+"""This module finds LeakGuard's part of a larger config: a section, a LightningCLI callback or a Hydra node."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from leakguard.config.entries import Entry, complaint, duplicate, entries, entry, fold, is_list, keys_of, nearest, shown
+from leakguard.config.entries import Entry, Table, complaint, entries, fold, is_list, keys_of, named, nearest, shown
 from leakguard.config.model import Config
 from leakguard.config.parse import MAX_DEPTH
-from leakguard.config.tree import Table
 from leakguard.config.values import is_unset
 
 _SETTINGS = tuple(Config.model_fields)
-_ARGUMENTS = (*_SETTINGS, "config", "log_dir")  # `log_dir` is an argument of `watch`, not a setting
+_ARGUMENTS = (*_SETTINGS, "config", "log_dir")  # `log_dir` is an argument of `watch`, not a setting.
 _HYDRA_KEYS = ("_target_", "_convert_", "_partial_", "_recursive_", "_args_")
 _CLI_KEYS = ("class_path", "init_args", "dict_kwargs")
 _OURS = re.compile(r"(leakguard\.(\w+\.)*)?LeakGuard(Callback)?|leakguard\.(\w+\.)*(watch|Config)", re.IGNORECASE)
@@ -24,23 +23,23 @@ _OURS = re.compile(r"(leakguard\.(\w+\.)*)?LeakGuard(Callback)?|leakguard\.(\w+\
 
 @dataclass(frozen=True)
 class Section:
-    """Settings as typed, and the `config` argument that they override, if any."""
+    """A section has the settings as typed, and the `config` argument that they override, if any."""
 
     settings: dict[str, Any]
     base: Entry | None = None
 
 
 def find_sections(root: Mapping[Any, Any]) -> list[tuple[str, Section]]:
-    """Every place in `root` that configures LeakGuard, by its dotted path. There is at least one."""
+    """List every place in `root` that configures LeakGuard, by its dotted path. There is at least one."""
     names = [fold(key) for key in keys_of(root)]
     if all(name in _SETTINGS for name in names) or _is_ours(root):
         return [("", _section(root))]
-    if section := _named(root, "leakguard"):
+    if section := named(root, "leakguard"):
         return [(section.path, _top_section(root, section))]
     if found := [(path, _section(node)) for path, node in _search(root)]:
         return found
     if 2 * sum(nearest(name, _SETTINGS) is not None for name in names) >= len(names):
-        return [("", _section(root))]  # mostly settings, so the useful error is about the odd key
+        return [("", _section(root))]  # Most keys are settings, so the useful error is about the odd one.
     misspelt = next((key for key in root if nearest(key, ["leakguard"])), None)
     raise complaint(
         root,
@@ -63,7 +62,7 @@ def _top_section(root: Mapping[Any, Any], section: Entry) -> Section:
 def _section(node: Mapping[Any, Any]) -> Section:
     if not _is_ours(node):
         given = entries(node, _SETTINGS)
-    elif _named(node, "_target_"):
+    elif named(node, "_target_"):
         given = entries(node, _ARGUMENTS + _HYDRA_KEYS)
         if "_args_" in given:
             given.setdefault("config", _first_argument(given["_args_"]))
@@ -90,13 +89,6 @@ def _mapping(given: Entry) -> Mapping[Any, Any]:
     return given.value
 
 
-def _named(mapping: Mapping[Any, Any], name: str) -> Entry | None:
-    keys = [key for key in keys_of(mapping) if fold(key) == name]
-    if len(keys) > 1:
-        raise duplicate(mapping, name, name)
-    return entry(mapping, keys[0], name) if keys else None
-
-
 def _is_ours(node: Mapping[Any, Any]) -> bool:
     targets = _children(node, only=("class_path", "_target_"))
     return any(isinstance(target, str) and _OURS.fullmatch(target.strip()) for _, target in targets)
@@ -104,7 +96,7 @@ def _is_ours(node: Mapping[Any, Any]) -> bool:
 
 def _search(root: Mapping[Any, Any]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     queue: deque[tuple[tuple[str, ...], object]] = deque([((), root)])
-    seen: dict[int, object] = {}  # holds the nodes, so that no id is reused
+    seen: dict[int, object] = {}  # It holds the nodes, so that no id is reused.
     while queue:
         path, node = queue.popleft()
         if isinstance(node, str):
@@ -124,7 +116,7 @@ def _is_class_name(text: str, key: str) -> bool:
 
 
 def _children(node: Any, only: tuple[str, ...] | None = None) -> list[tuple[object, object]]:
-    """What can be read of a mapping or list. Another section's `???` or broken `${...}` is not our error."""
+    """List what can be read of a mapping or list. Another section's `???` or broken `${...}` is not our error."""
     if isinstance(node, Table):
         return [(key, value) for key, value in node.pairs if only is None or fold(key) in only]
     children: list[tuple[object, object]] = []

@@ -1,4 +1,4 @@
-"""Thresholds: the user's own bounds on a signal."""
+"""A threshold is the user's own bound on a signal."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _KEYS = ("per_step", "growth", "limit")
 
 @dataclass(frozen=True)
 class Threshold:
-    """Bounds on one signal, in bytes or counts. They are checked when a `Config` is made of them."""
+    """The bounds on one signal are in bytes or counts. They are checked when a `Config` is made of them.
+
+    `per_step` is a sustained rate, `growth` counts from the end of warm-up, and `limit` may be a share of the capacity.
+    """
 
     per_step: float | None = None
-    """A sustained rate."""
     growth: float | None = None
-    """Counted from the end of warm-up."""
     limit: float | Share | None = None
-    """Absolute, or a share of the capacity."""
 
     def to_dict(self) -> dict[str, float | str]:
-        """The bounds that are set, as JSON primitives."""
+        """Return the bounds that are set, as JSON primitives."""
         return {key: str(bound) if isinstance(bound, Share) else bound for key, bound in _bounds(self).items()}
 
 

@@ -1,4 +1,4 @@
-"""Numbers, sizes and percentages. Each reader raises ValueError with what would work instead."""
+"""These functions read numbers, sizes and percentages. Each raises ValueError with what would work instead."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _QUANTITY = re.compile(rf"([+-]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{{1,3}})?)\s*([^\d\s.]\D*)?")
 _SEPARATED = re.compile(r"[0-9][,'\u2019\s][0-9]")
 _DOTTED_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{2}0")
-_LONGEST = 400  # characters: any float fits, written out in full
+_LONGEST = 400  # Any float fits in this many characters, written out in full.
 
 
 @dataclass(frozen=True)
 class Share:
-    """A part of a capacity: 90% is `Share(0.9)`."""
+    """A share is a part of a capacity: 90% is `Share(0.9)`."""
 
     fraction: float
 
     def __str__(self) -> str:
-        return f"{Decimal(str(self.fraction)).scaleb(2):f}%"  # 0.07 * 100 would print as 7.000000000000001
+        return f"{Decimal(str(self.fraction)).scaleb(2):f}%"  # 0.07 * 100 would print as 7.000000000000001.
 
 
 def _quantity(value: object, expected: str) -> tuple[Fraction, str]:
-    """The exact number and the unit after it, which may be empty."""
+    """Return the exact number and the unit after it, which may be empty."""
     if isinstance(value, Real) and not isinstance(value, bool):
         if not -math.inf < value < math.inf:  # type: ignore[operator]
             raise ValueError(f"expected {expected}, and a finite one")
@@ -76,7 +76,7 @@ def count(value: object) -> float:
 
 
 def size(value: object) -> float:
-    """Bytes."""
+    """Return the size in bytes."""
     number, unit = _quantity(value, "a size such as 256 KiB")
     if unit.lower() not in _FACTORS:
         raise ValueError(f"unknown unit '{unit}': {advice(unit, _UNITS)}")

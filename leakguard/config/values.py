@@ -1,4 +1,4 @@
-"""Switches, choices, lists and paths. Each reader raises ValueError with what would work instead."""
+"""These functions read switches, choices, lists and paths. Each raises ValueError with what would work instead."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _FINGERPRINT = re.compile(r"[0-9a-fA-F]{12}")
 
 
 def is_unset(value: object) -> bool:
-    """Null, or the `None` that Python programmers write for it and YAML reads as text."""
+    """Python programmers write `None` for null, and YAML reads that as text."""
     return value is None or (isinstance(value, str) and fold(value) in ("", "none", "null"))
 
 
@@ -53,7 +53,7 @@ def folder(value: object) -> str:
     if isinstance(value, os.PathLike):
         value = os.fsdecode(value)
         if is_unset(value) or fold(value) in _SWITCHES:
-            value = os.path.join(os.curdir, value)  # so that it is still a folder when read back as text
+            value = os.path.join(os.curdir, value)  # It must still be a folder when it is read back as text.
     if not isinstance(value, str) or fold(value) in _SWITCHES:
         raise ValueError("expected the path of a folder, or null")
     if any(character < " " for character in value):
@@ -62,7 +62,7 @@ def folder(value: object) -> str:
 
 
 def literal(text: str) -> str:
-    """Free text, unless taking it as it stands would be a silent misreading."""
+    """Return free text, unless taking it as it stands would be a silent misreading."""
     if "${" in text:
         raise ValueError("${...} is not resolved here; write the value out, or pass Hydra's composed config")
     if text.startswith(("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")):
@@ -77,13 +77,13 @@ def _items(value: object) -> list[object]:
         return [value]
     try:
         return [item for item in value if item is not None]
-    except Exception as error:  # Hydra's lists resolve as they are read
+    except Exception as error:  # Hydra's lists resolve as they are read.
         raise ValueError(f"it {unresolved(error)}") from error
 
 
 def _pattern(item: object) -> str:
     if isinstance(item, int) and 10**11 <= item < 10**12:
-        return str(item)  # a fingerprint that another YAML parser took for a number, with no digit lost
+        return str(item)  # Another YAML parser took this fingerprint for a number, and lost no digit.
     if not isinstance(item, str):
         raise ValueError(f"expected holder patterns or fingerprints as text, not {shown(item)}; put each in quotes")
     text = literal(item.strip())

@@ -320,9 +320,9 @@ class TestFiles:
     def test_ways_of_typing_make_no_difference(self, load, text):
         assert load(text) == EXPECTED
 
-    @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "{}", "leakguard:\nmodel: 1"])
-    def test_an_empty_file_or_section_gives_the_defaults(self, load, text):
-        assert load(text) == Config()
+    @pytest.mark.parametrize("text", ["", "\ufeff", "# nothing\n", "---\n", "{}", "leakguard:\nmodel: 1"])
+    def test_an_empty_file_or_section_gives_the_defaults(self, load, text, caplog):
+        assert (load(text), caplog.text) == (Config(), "")
 
     def test_off_and_no_are_false(self, load):
         assert load("enabled: off\nauto_detect: NO") == Config(enabled=False, auto_detect=False)
@@ -334,6 +334,23 @@ class TestFiles:
     def test_anchors_and_merge_keys_work(self, load):
         text = "thresholds:\n  host_rss: &a {growth: 1, limit: 2}\n  host_heap: {<<: *a, limit: 3}\n  host_pinned: *a"
         assert list(load(text).thresholds.values()) == [Threshold(None, 1, limit) for limit in (2, 3, 2)]
+
+    @pytest.mark.parametrize("merges", ["<<: [*a, *b]", "<<: *a, <<: *b", "<<: {<<: *b, action: raise}"])
+    def test_the_earlier_merge_wins_and_odd_merges_elsewhere_are_passed_over(self, load, merges):
+        others = "a: &a {action: raise}\nb: &b {action: log, log_every: 3}\nc: &c {<<: !include c.yaml}\nd: &c 1\n"
+        assert load(f"{others}leakguard: {{{merges}}}") == Config(action="raise", log_every=3)
+
+    def test_a_bad_value_that_overrides_a_merged_one_is_refused_at_its_own_line(self, load):
+        text = "a: &a {action: log}\nleakguard:\n  <<: *a\n  action: rase"
+        assert refusal(load, text).startswith("run.yaml:4: action is 'rase'")
+
+    @pytest.mark.parametrize(("comment", "encoding"), [("€", "cp1252"), ("°", "shift_jis"), ("данные", "shift_jis")])
+    def test_a_comment_in_a_legacy_encoding_does_not_spoil_a_short_file(self, load, comment, encoding):
+        assert load(f"# {comment}\naction: raise\n".encode(encoding)) == Config(action="raise")
+
+    @pytest.mark.parametrize(("name", "encoding"), [("dÚeÚ", "utf-8"), ("aλû", "utf-8"), ("š", "cp1252")])
+    def test_a_short_path_is_not_garbled_by_a_guess_at_its_encoding(self, load, name, encoding):
+        assert load(f"checkpoint_dir: /d/{name}\n".encode(encoding)).checkpoint_dir == f"/d/{name}"
 
     def test_an_error_names_the_file_line_key_value_and_nearest_spelling(self, load):
         assert refusal(load, "thresholds:\n  host_rss:\n    grwth: 4 GiB") == (
