@@ -1,9 +1,9 @@
-"""The layout of TensorBoard's Custom Scalars tab."""
+"""This module lays out TensorBoard's Custom Scalars tab."""
 
 from __future__ import annotations
 
-import glob
-import os
+from contextlib import closing
+from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter, summary
 
@@ -37,9 +37,6 @@ def write(folder: str, with_device: bool) -> None:
     if is_remote(folder):
         with SummaryWriter(folder) as writer:
             writer.add_custom_scalars(layout)
-    elif not glob.glob(os.path.join(glob.escape(folder), "events.out.tfevents.*")):
-        board = FileBoard(folder)
-        try:
+    elif not any(Path(folder).glob("events.out.tfevents.*")):
+        with closing(FileBoard(folder)) as board:
             board.write(summary.custom_scalars(layout), 0)
-        finally:
-            board.close()

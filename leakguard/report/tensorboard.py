@@ -1,28 +1,29 @@
-"""Scalars and findings as TensorBoard events."""
+"""This module writes scalars and findings as TensorBoard events."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-import struct
 import sys
 import textwrap
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
-import google_crc32c
+from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
 FINDINGS_TAG = "leakguard/findings"
 
 
 class Board(Protocol):
-    """Somewhere to draw."""
+    """A board is somewhere to draw."""
 
     def scalars(self, values: Mapping[str, float], step: int) -> None: ...
 
@@ -44,40 +45,26 @@ def _scalar_summary(values: Mapping[str, float]) -> Any:
     return bundle
 
 
-def _event(bundle: Any, step: int) -> bytes:
-    return Event(wall_time=time.time(), step=step, summary=bundle).SerializeToString()  # type: ignore[no-any-return]
+def _event(**fields: Any) -> bytes:
+    return Event(wall_time=time.time(), **fields).SerializeToString()  # type: ignore[no-any-return]
 
 
-def _framed(event: bytes) -> bytes:
-    """As a record of an event file. TensorBoard's writer sums in pure Python, which takes a third of a draw."""
-    length = struct.pack("<Q", len(event))
-    return length + _checksum(length) + event + _checksum(event)
+def _event_file(writer: Any) -> Path | None:
+    """Find the file that a writer appends to, if adding events to it is the same as calling the writer.
 
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _is_plain(writer: Any) -> bool:
-    """Whether it is torch's own, on a local disk, with no subclass or experiment tracker listening to its calls."""
+    It is not the same for a subclass, under a tracker that patches the calls, or where TensorFlow holds the file open.
+    """
     calls = (writer.add_scalar, getattr(writer, "add_text", None), FileWriter.add_event)
     is_torch = all(getattr(call, "__globals__", None) is vars(sys.modules[SummaryWriter.__module__]) for call in calls)
-    return is_torch and not is_remote(str(writer.log_dir))
-
-
-def _append(path: str | bytes, data: bytes) -> None:
-    """Without TensorFlow, a writer reopens its file to append each event. This does the same in half the time."""
-    fd = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
-    try:
-        while data:
-            data = data[os.write(fd, data) :]
-    finally:
-        os.close(fd)
+    if not is_torch or writer.file_writer is None or tf.__version__ != "stub" or is_remote(str(writer.log_dir)):
+        return None
+    files = Path(writer.log_dir).glob(f"events.out.tfevents.*.{socket.gethostname()}.*")
+    # The newest of this process's files comes first. After a fork, the name still has the parent's id.
+    return max(files, key=lambda file: (f".{os.getpid()}." in file.name, file.name), default=None)
 
 
 class WriterBoard:
-    """Draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own.
+    """This board draws through a `SummaryWriter`, or anything like one. It closes only a writer of its own.
 
     A failed write kills the writer's thread, after which the user's next call raises, even a mere `flush`.
     So events go past that thread, straight into its file, where that is possible.
@@ -85,13 +72,15 @@ class WriterBoard:
 
     def __init__(self, writer: Any, owned: bool = False) -> None:
         self._writer, self._owned = writer, owned
-        self._is_plain = _is_plain(writer)
+        self._file_writer, self._path = getattr(writer, "file_writer", None), _event_file(writer)
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         if not self._write(_scalar_summary(values), step):
             with self._sparing_the_user():
                 for name, value in values.items():
                     self._writer.add_scalar(name, value, step)
+                if isinstance(self._writer, SummaryWriter) and not is_remote(str(self._writer.log_dir)):
+                    self._writer.flush()  # A kill would lose what waits in its queue.
 
     def text(self, message: str, step: int) -> None:
         if not self._write(summary.text(FINDINGS_TAG, literal(message)), step):
@@ -107,18 +96,19 @@ class WriterBoard:
                 self._writer.flush()
 
     def _write(self, bundle: Any, step: int) -> bool:
-        if not self._is_plain:
+        if (current := getattr(self._writer, "file_writer", None)) is not self._file_writer:  # It closed or reopened.
+            self._file_writer, self._path = current, _event_file(self._writer)
+        if self._path is None:
             return False
+        file = self._path.open("ab")
+        size = file.tell()
         try:
-            records = self._writer.file_writer.event_writer._async_writer._writer
-        except AttributeError:  # closed, and the next `add_scalar` opens it again
-            return False
-        file = records._writer
-        if type(getattr(file, "fs", None)).__name__ == "LocalFileSystem" and file.write_started:
-            _append(file.filename, _framed(_event(bundle, step)))
-        else:
-            records.write(_event(bundle, step))
-            records.flush()
+            with file:
+                RecordWriter(file).write(_event(step=step, summary=bundle))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, size)  # Half a record would hide all that the user writes after it.
+            raise
         return True
 
     @contextlib.contextmanager
@@ -133,16 +123,16 @@ class WriterBoard:
 
 
 class FileBoard:
-    """An event file written in the caller's thread: nothing waits in a queue when the process is killed."""
+    """This board writes a file of its own in the caller's thread, so a kill loses nothing that waits in a queue."""
 
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
         name = f"events.out.tfevents.{int(time.time()):010}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:6]}"
-        self._file = open(os.path.join(folder, name), "wb", buffering=0)  # noqa: SIM115  (kept until `close`)
-        self._file.write(_framed(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()))
+        self._records = RecordWriter(open(os.path.join(folder, name), "wb", buffering=0))  # noqa: SIM115
+        self._records.write(_event(file_version="brain.Event:2"))
 
     def write(self, bundle: Any, step: int) -> None:
-        self._file.write(_framed(_event(bundle, step)))
+        self._records.write(_event(step=step, summary=bundle))
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         self.write(_scalar_summary(values), step)
@@ -151,7 +141,7 @@ class FileBoard:
         self.write(summary.text(FINDINGS_TAG, literal(message)), step)
 
     def close(self) -> None:
-        self._file.close()
+        self._records.close()
 
 
 def is_remote(folder: str) -> bool:
