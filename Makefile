@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-gpu lint accuracy cost
+.PHONY: setup demo test test-gpu lint accuracy field cost
 
 setup: $(VENV)/.ready
 
@@ -31,6 +31,9 @@ lint: setup
 
 accuracy: setup
 	$(BIN)/python benchmarks/corpus/score.py $(addprefix benchmarks/corpus/,leaks healthy more_leaks more_healthy)
+
+field: setup
+	$(BIN)/python benchmarks/field/score.py benchmarks/field/leaks benchmarks/field/healthy
 
 cost: setup
 	$(BIN)/python benchmarks/cost.py
