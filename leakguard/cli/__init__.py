@@ -1,4 +1,4 @@
-"""The `leakguard` command. Each subcommand imports what it needs, so that help and errors come at once."""
+"""Each subcommand of `leakguard` imports what it needs, so that help and errors come at once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code."""
+    """Run the command and return its exit code."""
     options = _parser().parse_args(argv)
     command = importlib.import_module(f"{__name__}.{options.command}")
     try:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for line in str(error).split("\n"):
             print(f"leakguard {options.command}: {plain(line)}", file=sys.stderr)
         return BAD_INPUT
-    return int(command.execute(options, prepared))  # outside the try: a script's errors are its own
+    return int(command.execute(options, prepared))  # A script's errors are its own, so they are not caught.
 
 
 def _parser() -> argparse.ArgumentParser:

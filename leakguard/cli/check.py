@@ -1,4 +1,4 @@
-"""`leakguard check`."""
+"""`leakguard check` validates a config, and shows its settings and this machine's signals."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _bound(signal: str, bound: float | Share) -> str:
         return str(bound)
     if not SIGNALS[signal].in_bytes:
         return f"{bound:.15g}"
-    # Exact, so that what is shown can be pasted into a config.
+    # The amount is exact, so that it can be pasted into a config.
     return next((f"{bound / n:.0f} {unit}" for unit, n in _UNITS.items() if bound % n == 0), f"{bound:.15g} B")
 
 

@@ -1,4 +1,4 @@
-"""Printing that suits any terminal, locale and pipe."""
+"""These functions print in a way that suits any terminal, locale and pipe."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 
 def fit(text: str) -> str:
-    """`text`, with what standard output cannot encode spelled out."""
+    """Spell out the characters that standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -15,5 +15,5 @@ def fit(text: str) -> str:
 def show(text: str) -> None:
     try:
         print(fit(text), flush=True)
-    except BrokenPipeError:  # `| head` has seen enough; Python would flush once more at exit
+    except BrokenPipeError:  # `| head` has seen enough, and Python would flush once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""`leakguard report`."""
+"""`leakguard report` shows the curves and findings in a run's records."""
 
 from __future__ import annotations
 

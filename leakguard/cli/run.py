@@ -1,4 +1,4 @@
-"""`leakguard run`."""
+"""`leakguard run` guards a script or module with no edit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def prepare(options: Namespace) -> tuple[Program, Run]:
     if not is_module and not os.path.exists(words[0]):
         raise ConfigError(f"{words[0]}: no such file{_hint(words[0])}")
     settings = load_config(options.config, action=options.action).to_dict()
-    # The script may change directory.
+    # The folders are made absolute, because the script may change directory.
     log_dir = options.log_dir and _absolute(options.log_dir)
     settings |= {name: _absolute(settings[name]) for name in ("checkpoint_dir", "oom_snapshot") if settings[name]}
     return Program(words[0], words[1:], is_module), Run(settings, log_dir or None)

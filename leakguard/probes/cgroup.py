@@ -1,4 +1,4 @@
-"""The memory limit of this process's control group, under cgroup v1, v2 or both."""
+"""This module reads the memory limit of this process's control group, under cgroup v1, v2 or both."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from pathlib import Path, PurePosixPath
 from leakguard.model.sample import Ceiling
 from leakguard.probes import procfs
 
-_UNLIMITED = 2**62  # v1 writes "no limit" as 2**63 less a page
+_UNLIMITED = 2**62  # v1 writes "no limit" as 2**63 less a page.
 
 
 @dataclass(frozen=True)
 class _Level:
-    """One cgroup on the way from this process's own to the top of the mount."""
+    """A level is one cgroup on the way from this process's own to the top of the mount."""
 
     directory: str
     v1: bool
     hidden_limit: float = math.inf
-    """The limit of ancestors above the mount, which only v1 tells a container."""
+    """This is the limit of ancestors above the mount, which only v1 tells a container."""
 
     def _read(self, name: str) -> bytes:
         try:
             return procfs.read_file(f"{self.directory}/memory.{name}")
-        except OSError:  # no memory controller at this level, or the cgroup is being removed
+        except OSError:  # This level has no memory controller, or the cgroup is being removed.
             return b""
 
     def limit(self) -> float:
@@ -35,7 +35,7 @@ class _Level:
         return min(int(text) if text.isdigit() else math.inf, self.hidden_limit)
 
     def used(self) -> int | None:
-        """Usage less the page cache that the kernel can drop. Shared memory is on neither file list."""
+        """Return the usage less the page cache that the kernel can drop. Shared memory is on neither file list."""
         usage = self._read("usage_in_bytes" if self.v1 else "current")
         if not usage:
             return None
@@ -53,7 +53,7 @@ def _lines(root: str, name: str) -> list[str]:
 
 
 def _membership(root: str) -> tuple[PurePosixPath, bool] | None:
-    """The cgroup's path and whether it is v1. A hybrid host lists both, but keeps memory on v1."""
+    """Return the cgroup's path and whether it is v1. A hybrid host lists both, but keeps memory on v1."""
     found = None
     for line in _lines(root, "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -65,7 +65,7 @@ def _membership(root: str) -> tuple[PurePosixPath, bool] | None:
 
 
 def _mounts(root: str, v1: bool) -> list[tuple[PurePosixPath, Path]]:
-    """Each mount of the hierarchy: the cgroup at its top, and where it is mounted."""
+    """For each mount of the hierarchy, list the cgroup at its top and where it is mounted."""
     mounts = []
     for line in _lines(root, "mountinfo"):
         mount, _, filesystem = line.partition(" - ")
@@ -89,14 +89,14 @@ def _locate(root: str) -> tuple[_Level, ...]:
     point, parts = next(
         ((point, path.relative_to(top).parts) for top, point in mounts if path.is_relative_to(top)), (mounts[0][1], ())
     )
-    if ".." in parts:  # moved out of its cgroup namespace: nothing visible limits it
+    if ".." in parts:  # The process has left its cgroup namespace, so nothing visible limits it.
         return ()
     top, *below = (_Level(str(point.joinpath(*parts[:depth])), v1) for depth in range(len(parts) + 1))
     return (top.with_hidden_limit(), *below)
 
 
 def cgroup_ceiling(root: str = "/") -> Ceiling | None:
-    """The smallest limit over the cgroup and its ancestors, or None if none is set.
+    """Return the smallest limit over the cgroup and its ancestors, or None if none is set.
 
     A larger ancestor that other jobs have filled ends the run sooner, so the headroom is the least of any level.
     """

@@ -1,4 +1,4 @@
-"""Bytes in use on the C heap: far steadier than RSS, which also counts what malloc keeps for later."""
+"""The bytes in use on the C heap are far steadier than RSS, which also counts what malloc keeps for later."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Mallinfo2(ctypes.Structure):
 
 
 def _c_function(name: str, result: Any, *arguments: Any, library: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
-    """A function of the process's C library, or None. A library object of our own keeps the types private."""
+    """Find a function of the process's C library, if any. A library object of our own keeps the types private."""
     function = getattr(library(None), name, None) if sys.platform == "linux" else None
     if function is not None:
         function.restype, function.argtypes = result, arguments
@@ -49,7 +49,7 @@ def _heap_bytes() -> int:
 
 
 def _shows(allocate: Callable[[int], object], free: Callable[[Any], object] = lambda block: None) -> bool:
-    for _ in range(3):  # another thread may free as much at the same moment
+    for _ in range(3):  # Another thread may free as much at the same moment.
         before = _heap_bytes()
         block = allocate(_TEST_BYTES)
         grown = _heap_bytes() - before
@@ -62,14 +62,14 @@ def _shows(allocate: Callable[[int], object], free: Callable[[Any], object] = la
 
 @functools.cache
 def _self_test() -> tuple[bool, str | None]:
-    """Whether mallinfo2 sees tensors and, if a preloaded allocator is why not, the reason."""
+    """Say whether mallinfo2 sees tensors and, if a preloaded allocator is why not, the reason."""
     if _mallinfo2() is None:
         return False, None
     # A bare storage bypasses the default device, dispatch modes and deterministic filling.
     if _shows(torch.UntypedStorage):
         return True, None
     if _shows(_c_function("malloc", ctypes.c_void_p, ctypes.c_size_t), _c_function("free", None, ctypes.c_void_p)):
-        return False, None  # this torch has mimalloc built in, which the user cannot change
+        return False, None  # This torch has mimalloc built in, which the user cannot change.
     preloaded = os.environ.get("LD_PRELOAD")
     return False, "another allocator replaces glibc's malloc" + (f" (LD_PRELOAD={preloaded})" if preloaded else "")
 
@@ -82,12 +82,12 @@ def trim() -> None:
 
 
 class HeapProbe:
-    """`host_heap`, and `heap_free` where it is exact. A read slows down as the heap fragments."""
+    """This probe reads `host_heap`, and `heap_free` where it is exact. A read slows down as the heap fragments."""
 
     exact: bool
-    """False where mallinfo2 is missing or blind to tensors, and anonymous RSS stands in."""
+    """This is false where mallinfo2 is missing or blind to tensors, and anonymous RSS stands in."""
     blinded: str | None
-    """Why, if mallinfo2 exists but a preloaded allocator bypasses it."""
+    """This gives the reason, if mallinfo2 exists but a preloaded allocator bypasses it."""
 
     def __init__(self) -> None:
         self.exact, self.blinded = _self_test()

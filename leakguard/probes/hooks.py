@@ -1,4 +1,4 @@
-"""Hooks registered so far. One that keeps nothing is too small to show in memory, yet slows every later step."""
+"""This probe counts hooks. One that keeps nothing is too small to show in memory, yet slows every later step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This process's resident memory, open files and Python blocks."""
+"""These probes read this process's resident memory, open files and Python blocks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ OWN_FDS = "/proc/self/fd"
 
 
 def portable_memory(pid: int) -> tuple[int, int]:
-    """Resident and anonymous bytes through psutil.
+    """Read resident and anonymous bytes through psutil.
 
     Windows gives private committed bytes for the second. macOS cannot tell them apart cheaply and gives RSS twice.
     """
@@ -24,7 +24,7 @@ def portable_memory(pid: int) -> tuple[int, int]:
 
 
 class RssProbe:
-    """`host_rss`, `host_anon` (the part that is neither a mapped file nor shared memory) and `host_virtual`."""
+    """This probe reads `host_rss`, `host_virtual` and `host_anon`, which leaves out mapped files and shared memory."""
 
     def __init__(self) -> None:
         self._statm = procfs.KeptFile(procfs.OWN_STATM) if os.path.exists(procfs.OWN_STATM) else None
@@ -45,7 +45,7 @@ class RssProbe:
 
 
 class FilesProbe:
-    """`open_files`: descriptors of every kind, or handles on Windows."""
+    """`open_files` counts descriptors of every kind, or handles on Windows."""
 
     def __init__(self) -> None:
         self._has_proc = os.path.isdir(OWN_FDS)
@@ -63,7 +63,7 @@ class FilesProbe:
 
 
 class BlocksProbe:
-    """`python_blocks`: the small objects that Python keeps in its own arenas, which `host_heap` does not see."""
+    """`python_blocks` counts the small objects that Python keeps in its own arenas, which `host_heap` does not see."""
 
     def read(self) -> Sample:
         blocks = sys.getallocatedblocks()

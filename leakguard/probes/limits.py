@@ -1,4 +1,4 @@
-"""The limits of the host that can end a run. `root` is where /proc and /sys are found."""
+"""This module reads the limits of the host that can end a run. `root` is where /proc and /sys are found."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _physical_ceilings(root: str) -> list[Ceiling]:
 
 
 def host_ceilings(root: str = "/") -> list[Ceiling]:
-    """The cgroup limit, RAM, and on Linux `ulimit -v` and `ulimit -d`: those that are set."""
+    """List RAM and the limits that are set: the cgroup's, and on Linux `ulimit -v` and `ulimit -d`."""
     ceilings = _physical_ceilings(root)
     address_space, data = _soft_limit("RLIMIT_AS"), _soft_limit("RLIMIT_DATA")
     if (address_space or data) and (text := procfs.read_if_present(procfs.OWN_STATM)):
@@ -49,13 +49,13 @@ def host_ceilings(root: str = "/") -> list[Ceiling]:
 
 
 def file_ceiling(open_files: float) -> Ceiling | None:
-    """`ulimit -n`, or None where there is no such limit."""
+    """Return `ulimit -n`, or None where there is no such limit."""
     limit = _soft_limit("RLIMIT_NOFILE")
     return None if limit is None else Ceiling("the open-file limit", limit, open_files)
 
 
 class LimitsProbe:
-    """`host_limit`, the smaller of the cgroup limit and RAM."""
+    """This probe reads `host_limit`, the smaller of the cgroup limit and RAM."""
 
     def __init__(self, root: str = "/") -> None:
         self._root = root

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver has given this process: the allocator's memory, plus contexts, NCCL and raw cudaMalloc."""
+"""NVIDIA's driver counts all that it gave this process: the allocator's memory, contexts, NCCL and raw cudaMalloc."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from leakguard.probes.device import DeviceProbe
 
 
 def _start() -> Any:
-    """The pynvml module, initialised. The caller owes it one shutdown."""
+    """Return the pynvml module, initialised. The caller owes it one shutdown."""
     try:
         import pynvml
     except ImportError as error:
@@ -26,12 +26,12 @@ def _start() -> Any:
 
 
 def _stop(nvml: Any) -> None:
-    with contextlib.suppress(nvml.NVMLError):  # someone else shut it down once too often
+    with contextlib.suppress(nvml.NVMLError):  # Someone else shut it down once too often.
         nvml.nvmlShutdown()
 
 
 def _find_handle(nvml: Any, index: int) -> Any:
-    """Torch and NVML number devices differently, so go by UUID."""
+    """Torch and NVML number devices differently, so the UUID identifies one."""
     uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
     if uuid is None:
         return _find_handle_without_uuid(nvml, index)
@@ -42,7 +42,7 @@ def _find_handle(nvml: Any, index: int) -> Any:
 
 
 def _find_handle_without_uuid(nvml: Any, index: int) -> Any:
-    """For torch 2.4. CUDA lists the fastest devices first, and equal ones in NVML's order."""
+    """Torch 2.4 gives no UUID. CUDA lists the fastest devices first, and equal ones in NVML's order."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     entry = visible.split(",")[index].strip() if visible else str(index)
     if not entry.isdigit():
@@ -54,10 +54,10 @@ def _find_handle_without_uuid(nvml: Any, index: int) -> Any:
 
 
 class NvmlProbe:
-    """`device_driver`, summed over the CUDA devices in use. `read` raises RuntimeError if NVML fails them."""
+    """This probe sums `device_driver` over the CUDA devices in use. `read` raises RuntimeError if NVML fails them."""
 
     per_process: bool
-    """False where the driver gives no figure for our pid (containers, Windows), so that other jobs count too.
+    """This is false where the driver gives no figure for our pid (containers, Windows), so that other jobs count too.
 
     The first reading settles it: a change of source would look like a leak.
     """
@@ -101,10 +101,10 @@ class NvmlProbe:
         self._settled = True
 
     def _own_bytes(self, handle: Any) -> int:
-        """0 where the driver does not know our pid, or lists it without a size."""
+        """The result is 0 where the driver does not know our pid, or lists it without a size."""
         try:
             processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        except self._nvml.NVMLError_InsufficientSize:  # many processes started during the call
+        except self._nvml.NVMLError_InsufficientSize:  # Many processes started during the call.
             return 0
         return next((process.usedGpuMemory or 0 for process in processes if process.pid == self._pid), 0)
 
@@ -112,11 +112,11 @@ class NvmlProbe:
         return int(self._nvml.nvmlDeviceGetMemoryInfo(handle, *self._memory_version).used)
 
     def absent(self) -> dict[str, str]:
-        if torch.backends.mps.is_available():  # DeviceProbe gives the signal there
+        if torch.backends.mps.is_available():  # DeviceProbe gives the signal there.
             return {}
         if torch.version.hip or not torch.cuda.device_count():
             return {"device_driver": "no NVIDIA GPU"}
-        if reason := self._device.absent().get("device_allocated"):  # then the devices in use are unknown
+        if reason := self._device.absent().get("device_allocated"):  # The devices in use are then unknown.
             return {"device_driver": reason}
         try:
             _stop(_start())
@@ -126,5 +126,5 @@ class NvmlProbe:
 
     def close(self) -> None:
         nvml, self._nvml, self._closed = self._nvml, None, True
-        if nvml is not None and self._pid == os.getpid():  # a forked child does not own the parent's session
+        if nvml is not None and self._pid == os.getpid():  # A forked child does not own the parent's session.
             _stop(nvml)

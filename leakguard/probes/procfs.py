@@ -1,4 +1,4 @@
-"""Fast reads of the kernel's small text files."""
+"""This module reads the kernel's small text files quickly."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ OWN_STATM = "/proc/self/statm"
 
 
 def read_file(path: str) -> bytes:
-    """The whole file, at a third of the cost of `open().read()`."""
+    """Read the whole file, at a third of the cost of `open().read()`."""
     fd = os.open(path, os.O_RDONLY)
     try:
         chunks = []
@@ -23,7 +23,7 @@ def read_file(path: str) -> bytes:
 
 
 def read_if_present(path: str) -> bytes:
-    """Empty where the file is missing or forbidden, or describes a process that has ended."""
+    """The result is empty where the file is missing or forbidden, or describes a process that has ended."""
     try:
         return read_file(path)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -31,13 +31,13 @@ def read_if_present(path: str) -> bytes:
 
 
 def field(text: bytes, name: bytes) -> int | None:
-    """The number after `name` at the start of a line. `name` includes its separator: `b"MemTotal:"`."""
+    """Return the number after `name` at the start of a line. `name` includes its separator: `b"MemTotal:"`."""
     _, found, rest = (b"\n" + text).partition(b"\n" + name)
     return int(rest.split(None, 1)[0]) if found else None
 
 
 class Statm(NamedTuple):
-    """A process's `statm`, in bytes."""
+    """These sizes come from a process's `statm`, and are in bytes."""
 
     virtual: int
     anon: int
@@ -50,10 +50,10 @@ class Statm(NamedTuple):
 
 
 class KeptFile:
-    """A one-line file under /proc/self, kept open so that a read is one system call."""
+    """A one-line file under /proc/self stays open, so that a read is one system call."""
 
     _fd = -1
-    _close = staticmethod(os.close)  # at exit, the module may be gone before the instance
+    _close = staticmethod(os.close)  # At exit, the module may be gone before the instance.
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -66,7 +66,7 @@ class KeptFile:
     def read(self) -> bytes:
         if self._fd < 0:
             return read_file(self._path)
-        if self._pid != os.getpid():  # an inherited descriptor still describes the parent
+        if self._pid != os.getpid():  # An inherited descriptor still describes the parent.
             self.close()
             self._open()
         return os.pread(self._fd, 256, 0)
