@@ -15,44 +15,50 @@ from leakguard.report.outputs import Outputs
 from leakguard.wording import plain
 
 _ENDINGS = ("raise", "stop")
-_WAIT_TO_END = 30.0  # seconds
-_WAIT_TO_SHOW = 10.0
+_SECONDS_TO_END, _SECONDS_TO_SHOW = 30.0, 10.0
 
 
 class Announcer:
     """`book` holds the findings by fingerprint. It belongs to the integration, and outlives the run."""
 
     def __init__(self, config: Config, book: dict[str, Finding], outputs: Outputs, clock: Clock) -> None:
-        self.peers: ranks.Peers | None = None
+        self.peers = None
         self.ending: str | None = None
-        """`raise` or `stop`, once every rank knows."""
+        """It becomes `raise` or `stop` once every rank knows."""
         self.unanimous = True
         self.fuse = Fuse("talking to the other ranks")
         self._config, self._book, self._outputs, self._clock = config, book, outputs, clock
         self._wish: str | None = None
         self._own: dict[str, Notice] = {}
-        self._actions: dict[str, str] = {}  # of every rank's findings in this run
+        self._actions: dict[str, str] = {}  # These cover every rank's findings in this run.
         self._shown: set[object] = set()
         self._waiting: set[str] = set()
         self._met = False
 
     @property
+    def peers(self) -> ranks.Peers | None:
+        return self._peers
+
+    @peers.setter
+    def peers(self, peers: ranks.Peers | None) -> None:
+        self._peers, self._group_watch = peers, peers and ranks.when_group_ends(self._outlive_group)
+
+    @property
     def findings(self) -> list[Finding]:
-        """Those of this run."""
+        """The book may also hold findings of earlier runs, which are left out."""
         return [self._book[fingerprint] for fingerprint in self._actions]
 
     @property
     def wants_to_end(self) -> bool:
-        return self.ending is None and (
-            self._wish is not None or (self.peers is not None and self.peers.end_step is not None)
-        )
+        peers = self._peers
+        return self.ending is None and bool(self._wish or (peers and peers.end_step is not None))
 
     @property
     def raises_alone(self) -> bool:
         return self._wish == "raise" and self.peers is None
 
     def update(self, finding: Finding) -> None:
-        """New figures for a finding, which are not worth a message."""
+        """Take new figures for a finding, which are not worth a message."""
         key = finding.fingerprint
         self._own[key] = finding, self._own[key][1]
         self._book[key] = merge([finding, self._book[key]])[0] if self.peers and key in self._book else finding
@@ -62,27 +68,23 @@ class Announcer:
         action = self._enter(finding, action)
         if action in _ENDINGS:
             self._wish = ranks.gravest([action, self._wish or action])
-        if self.peers is not None:
-            self.fuse(self.peers.post, finding, action)
+        if peers := self.peers:
+            self.fuse(peers.post, finding, action)
             if action in _ENDINGS:
-                self.fuse(self.peers.close_gate)
-        if self.peers is None or not self.fuse(self.peers.has_speaker):
+                self.fuse(peers.close_gate)
+        if not (peers and self.fuse(peers.has_speaker)):
             self._show([finding.fingerprint])
 
     def look(self) -> None:
-        """Called every `sync_every` steps."""
-        if self.peers is None or self._met:
+        """The guard calls this every `sync_every` steps."""
+        if (peers := self.peers) is None or self._met:
             return
         if self._config.can_end_run:
-            self.fuse(self.peers.pass_gate, self._clock.step)
-        if self.peers.rank == 0 and not self.wants_to_end:
+            self.fuse(peers.pass_gate, self._clock.step)
+        if peers.rank == 0 and not self.wants_to_end:
             # A finding waits one look, for the other ranks that have the same bug.
             ready, self._waiting = self._waiting, set()
-            for finding, action in self.fuse(self.peers.notices) or []:
-                key = finding.fingerprint
-                own = [self._own[key][0]] if finding.rank == 0 else []  # it is fresher than its post
-                self._book[key], self._actions[key] = merge([*own, finding])[0], action
-                self._waiting.add(key)
+            self._collect(peers)
             self._show(key for key in self._actions if key in ready)
 
     def settle(self) -> None:
@@ -96,6 +98,7 @@ class Announcer:
     def finish(self) -> None:
         if self.peers is not None and not self._met:
             self._meet(self.peers, finished=True)
+        self._show(key for key in self._actions if key in self._waiting)
         self.ending = self.ending or self._wish
         if self._shown and self.ending != "raise":
             alerts.log.warning(_summary(self.findings))
@@ -110,7 +113,25 @@ class Announcer:
         if self.peers is not None and not self._met:
             self._met = True
             self.fuse(self.peers.leave)
-            self._show(self._actions, dying=True)
+            self._waiting.update(self._actions)
+        self._show((key for key in self._actions if key in self._waiting), dying=True)
+
+    def close(self) -> None:
+        """Let go of the store. While it lives, the next process group on its port meets stale keys and hangs."""
+        self.peers = None
+
+    def _outlive_group(self) -> None:
+        if (peers := self.peers) and peers.rank == 0 and not self._met:
+            self._collect(peers)
+            self.fuse(peers.leave)
+        self.close()
+
+    def _collect(self, peers: ranks.Peers) -> None:
+        for finding, action in self.fuse(peers.notices) or []:
+            key = finding.fingerprint
+            own = [self._own[key][0]] if finding.rank == 0 else []  # This rank's own is fresher than its post.
+            self._book[key], self._actions[key] = merge([*own, finding])[0], action
+            self._waiting.add(key)
 
     def _enter(self, finding: Finding, action: str) -> str:
         key = finding.fingerprint
@@ -124,16 +145,16 @@ class Announcer:
         for finding, action in self._own.values():
             self.fuse(peers.post, finding, action)
         between_looks = self._config.sync_every * self._clock.step_seconds
-        seconds = max(_WAIT_TO_END, 3 * between_looks) if self._config.can_end_run else _WAIT_TO_SHOW
+        seconds = max(_SECONDS_TO_END, 3 * between_looks) if self._config.can_end_run else _SECONDS_TO_SHOW
         spoken_for = peers.rank != 0 and self.fuse(peers.has_speaker)
         verdict = self.fuse(peers.meet, finished, seconds) or ranks.Verdict([], False)
         self._book.update((finding.fingerprint, finding) for finding, _ in verdict.notices)
         agreed = {finding.fingerprint: action for finding, action in verdict.notices}
-        self._actions = agreed | self._actions | agreed  # in the same order on every rank
+        self._actions = agreed | self._actions | agreed  # The order is the same on every rank.
         gravest = ranks.gravest(self._actions.values())
         self.ending, self.unanimous = gravest if gravest in _ENDINGS else None, verdict.unanimous
         if self.ending is None:
-            peers.end_step = None  # the rank that wanted it has gone
+            peers.end_step = None  # The rank that wanted to end has gone.
         if not spoken_for or self.fuse.blown:
             self._show(self._actions)
 
@@ -148,8 +169,8 @@ class Announcer:
                 alerts.log.warning(str(finding))
             elif action == "warn" and not (self.ending or self._wish):
                 alerts.warn(str(finding))
-            elif action != "raise":  # there the error carries the message
-                alerts.caution(str(finding))  # a warning made an error must not prevent the checkpoint
+            elif action != "raise":  # With raise, the error carries the message.
+                alerts.caution(str(finding))  # A warning made an error must not prevent the checkpoint.
 
 
 def _news(finding: Finding, action: str) -> object:

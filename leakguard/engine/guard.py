@@ -305,6 +305,7 @@ class Guard:
         self.closed = self._whole.blown = self._diagnosis.blown = True
         self._next_work = 0
         self.unlisten()
+        self._announcer.close()
         self._investigation.close()
         self._monitor.sampler.close()
         if self._snapshots is not None:

@@ -8,13 +8,15 @@ they are. They meet there, or when the run finishes.
 
 from __future__ import annotations
 
-import itertools
+import importlib
 import json
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import FunctionType
 
 import torch.distributed as dist
 
@@ -24,7 +26,6 @@ from leakguard.model.finding import Finding, merge
 _BY_WEIGHT = ("log", "warn", "stop", "raise")
 _CLOSED = "end at "
 _GRACE_SECONDS = 5.0
-_runs = itertools.count()  # every rank starts its guards in the same order
 
 Notice = tuple[Finding, str]
 """A finding and the action that it calls for."""
@@ -42,11 +43,29 @@ def own_rank() -> int:
 
 
 def connect(every: int) -> Peers | None:
-    """`None` while this process is alone."""
+    """Returns `None` while this process is alone."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return None
-    store = torch_private.default_store(f"leakguard/{next(_runs)}")
-    return Peers(store, dist.get_rank(), dist.get_world_size(), every)
+    _unpin_group()
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # Torchrun's store outlives a restart. Each node counts restarts for itself, so only a lone node's count is common.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else ""
+    prefix = f"leakguard/{world_size}/{attempt}"
+    run = torch_private.default_store(prefix).add(f"guards/{rank}", 1)  # Ranks start their guards in the same order.
+    return Peers(torch_private.default_store(f"{prefix}/{run}"), rank, world_size, every)
+
+
+def _unpin_group() -> None:
+    """The guard loads Dynamo, which loads functions whose default argument keeps the current group for ever."""
+    for each in vars(importlib.import_module("torch.distributed.nn.functional")).values():
+        if type(each) is FunctionType and each.__defaults__:  # To torch, None also means the default group.
+            each.__defaults__ = tuple(None if value is dist.group.WORLD else value for value in each.__defaults__)
+
+
+def when_group_ends(callback: Callable[[], None]) -> object:
+    """Call back while the result is kept. Torchrun's store outlives the group anyway, so there it never calls."""
+    outlives = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return None if outlives or dist.group.WORLD is None else weakref.ref(dist.group.WORLD, lambda _: callback())
 
 
 @dataclass(frozen=True)
@@ -101,10 +120,10 @@ class Peers:
             self._note_gate(self._store.compare_set("gate", str(self._gate), f"{_CLOSED}{self._gate + self._every}"))
 
     def notices(self) -> list[Notice]:
-        """Everyone's, merged. Only one rank at a time needs them, which keeps the traffic linear in ranks."""
+        """Merge all ranks' notices. Only one rank at a time needs them, which keeps the traffic linear in ranks."""
         for number in range(self._read + 1, self._count("posts") + 1):
             post = self.shared(f"post/{number}")
-            if not isinstance(post, list):  # numbered, but not written yet
+            if not isinstance(post, list):  # The post has its number, but is not written yet.
                 break
             finding = Finding.from_dict(post[0])
             self._posts[finding.rank, finding.fingerprint] = finding, post[1]
@@ -119,17 +138,14 @@ class Peers:
         # After a very short run, the others may not have begun theirs.
         _wait(lambda: self._count("joined") >= self._world_size, self._began + _GRACE_SECONDS - time.monotonic())
         self._arrive(in_step=not finished)
-        heartbeats = -1
-        while heartbeats < (heartbeats := self._count("heartbeats")):
-            if _wait(lambda: self._store.check(["verdict"]), seconds):
-                break
+        _wait(lambda: self._store.check(["verdict"]), seconds, progress=lambda: self._count("heartbeats"))
         verdict = self.shared("verdict")
         if not isinstance(verdict, list):
-            self._store.add("out of step", 1)  # a latecomer must not count on this rank
+            self._store.add("out of step", 1)  # A latecomer must not count on this rank.
             self.leave()
             return Verdict(self.notices(), False)
         self.leave()
-        if self.rank == 0:  # the store may live in this process
+        if self.rank == 0:  # The store may live in this process.
             _wait(lambda: self._count("left") >= self._count("joined"), _GRACE_SECONDS)
         return Verdict([(Finding.from_dict(finding), action) for finding, action in verdict[0]], verdict[1])
 
@@ -159,11 +175,11 @@ class Peers:
         return int(self._store.add(key, 0))
 
 
-def _wait(done: Callable[[], bool], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, 0.001
-    while not done():
-        if time.monotonic() >= deadline:
-            return False
+def _wait(done: Callable[[], bool], seconds: float, progress: Callable[[], int] = int) -> None:
+    """Give up once `progress` has stood still for `seconds`."""
+    seen, since, pause = progress(), time.monotonic(), 0.001
+    while not done() and time.monotonic() < since + seconds:
         time.sleep(pause)
         pause = min(2 * pause, 0.1)
-    return True
+        if seen != (seen := progress()):
+            since = time.monotonic()

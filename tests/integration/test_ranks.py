@@ -1,15 +1,21 @@
 """Two real gloo processes, with a leak on rank 1 only unless a test says otherwise."""
 
+import datetime
+import functools
 import os
 import subprocess
 import sys
+import time
+import types
 
 import lightning
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.fsdp
 import two_ranks
+from command import fresh
 from isolation import isolated
 from runs import Model, events, loader, trainer
 from two_ranks import GROWTH, LOOPBACK, free_port, on_two_ranks, plain_loop
@@ -158,3 +164,82 @@ def test_the_forecast_counts_the_other_ranks_on_the_host():
     assert third.neighbours_growth(MIB) == 3 * MIB
     second.neighbours_growth(0)
     assert third.neighbours_growth(MIB) == MIB
+
+
+def trials(rank, folder, one_guard):
+    """Each trial makes a process group on the same port. Says whether that port was free after each."""
+    port, freed, guards = int(os.environ["MASTER_PORT"]), [], []
+    with leakguard.watch(enabled=one_guard, sync_every=4) as whole:
+        for trial in range(2):
+            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
+            with leakguard.watch(enabled=not one_guard) as guard:
+                for _ in range(8):
+                    dist.barrier()
+                    (whole if one_guard else guard).step()
+            guards.append(guard)
+            dist.barrier()
+            dist.destroy_process_group()
+            freed.append(not any(each.laddr.port == port for each in psutil.Process().net_connections()))
+            (folder / f"done-{trial}-{rank}").touch()
+            while len(list(folder.glob(f"done-{trial}-*"))) < 2:
+                time.sleep(0.01)
+    return {"freed": freed}
+
+
+@pytest.mark.parametrize("one_guard", [False, True])
+def test_no_guard_keeps_the_store_of_a_destroyed_group(one_guard, tmp_path):
+    assert on_two_ranks(trials, tmp_path, one_guard=one_guard) == [{"freed": [True, True], "shown": []}] * 2
+
+
+def test_what_the_guard_imports_does_not_keep_the_group(tmp_path):
+    program = f"""
+import os, weakref, torch.distributed as dist, leakguard
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
+group = weakref.ref(dist.group.WORLD)
+with leakguard.watch() as guard:
+    guard.step()
+dist.destroy_process_group()
+print(group(), flush=True)
+"""
+    done = fresh(tmp_path, "-c", program, launcher=[sys.executable], **LOOPBACK)
+    assert done.stdout.count("None") == 2, done
+
+
+def attempt(rank, folder, port, restarts, nodes, **arguments):
+    """As torchrun starts it: the store is the agent's. Gloo's own keys are kept apart from the last attempt's."""
+    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(restarts[rank]), GROUP_WORLD_SIZE=str(nodes))
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.distributed_c10d._get_default_store = lambda: store
+    dist.init_process_group = functools.partial(
+        dist.init_process_group, store=dist.PrefixStore(str(restarts), store), rank=rank, world_size=2
+    )
+    return plain_loop(rank, folder, thresholds=GROWTH, **arguments)
+
+
+@pytest.mark.parametrize(("nodes", "restarts"), [(1, [(1, 1), (2, 2)]), (2, [(1, 0), (1, 1)])])
+def test_a_restart_begins_afresh_and_can_stop_in_step(nodes, restarts, tmp_path):
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    run = functools.partial(on_two_ranks, attempt, tmp_path, port=agent.port, nodes=nodes)
+    assert_ended_together(run(restarts=(0, 0), action="raise"), "raise", "kept[]")
+    healthy = run(restarts=restarts[0], action="raise", leaking=())
+    assert [(each["steps"], each["error"], each["findings"]) for each in healthy] == [(200, None, [])] * 2
+    stopped = run(restarts=restarts[1], action="stop")
+    assert_ended_together(stopped, "stop", "kept[]")
+    assert stopped[1]["steps"] <= stopped[1]["findings"][0]["step"] + 20
+
+
+@pytest.mark.parametrize("dies_at", [1, 45])
+def test_the_wait_for_a_dead_rank_ends_30_seconds_after_its_last_sign_of_life(dies_at, monkeypatch):
+    def sleep(seconds):
+        clock.now += seconds
+        if clock.now <= dies_at:
+            other.pass_gate(20)
+
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=sleep)
+    monkeypatch.setattr("leakguard.engine.ranks.time", clock)
+    store = dist.HashStore()
+    waiting, other = (Peers(store, rank, 2, 20) for rank in range(2))
+    assert not waiting.meet(finished=True, seconds=30).unanimous
+    assert clock.now == pytest.approx(dies_at + 30, abs=0.3)
