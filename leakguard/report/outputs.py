@@ -8,7 +8,6 @@ import platform
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from leakguard.config import Config
 from leakguard.fuse import Fuse
@@ -58,9 +57,8 @@ class Outputs:
 
     def _open_folder(self, to: Destination, folder: str, rank: int, config: Config, phase: str) -> None:
         if not to.boards and to.dashboard:
-            self._boards = [
-                (tensorboard.open_board(os.path.join(folder, f"rank_{rank}") if rank else folder), self._disk)
-            ]
+            board = tensorboard.open_board(os.path.join(folder, f"rank_{rank}") if rank else folder)
+            self._boards = [(board, self._disk)]
         own = os.path.join(folder, record.FOLDER)
         if rank == 0 and to.dashboard:
             dashboard.write(own, with_device=DeviceProbe().allocated() is not None)
@@ -97,7 +95,7 @@ class Outputs:
             self._disk(self._record.finding, finding)
 
     def show(self, message: str) -> None:
-        self._text_step = max(self._axis, self._text_step + 1)  # TensorBoard keeps one text a step
+        self._text_step = max(self._axis, self._text_step + 1)  # TensorBoard keeps one text a step.
         for board, fuse in self._boards:
             fuse(board.text, message, self._text_step)
 
@@ -108,17 +106,13 @@ class Outputs:
         self._boards, self._record = [], None
         for fuse, close in closers:
             if fuse.blown:
-                with contextlib.suppress(Exception):  # the user has been told
+                with contextlib.suppress(Exception):  # The user has been told.
                     close()
             else:
                 fuse(close)
 
 
-def _versions() -> dict[str, Any]:
-    loaded = {
-        name: sys.modules[name]
-        for name in ("torch", "lightning", "pytorch_lightning", "transformers")
-        if name in sys.modules
-    }
-    versions: dict[str, str] = {name: str(vars(module).get("__version__", "")) for name, module in loaded.items()}
+def _versions() -> dict[str, str]:
+    loaded = (name for name in ("torch", "lightning", "pytorch_lightning", "transformers") if name in sys.modules)
+    versions: dict[str, str] = {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded}
     return {"leakguard": __version__, "python": platform.python_version(), **versions}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,14 +29,14 @@ class RecordWriter:
         os.makedirs(folder, exist_ok=True)
         stamp = time.strftime("%Y%m%dT%H%M%S")
         self.path = os.path.join(folder, f"run-{stamp}-{uuid.uuid4().hex[:6]}-rank{rank}.jsonl")
-        self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115  (kept until `close`)
+        self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115  (It stays open until `close`.)
         self._size = 0
         self._steps: tuple[int, int] | None = None
         self._write({"format": FORMAT, "version": VERSION, "rank": rank, "started": time.time(), **about})
 
     def sample(self, step: int, sample: Sample) -> None:
         self._steps = self._steps[0] if self._steps else step, step
-        values = {name: round(value, 4) for name, value in sample.items() if name in DRAWN}
+        values = {name: round(value, 4) for name, value in sample.items() if name in DRAWN and math.isfinite(value)}
         self._write({"step": step, "time": round(time.time(), 2), "sample": values})
 
     def finding(self, finding: Finding) -> None:
@@ -85,9 +86,9 @@ class Record:
     samples: list[dict[str, Any]] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
     end: str | None = None
-    """`None`: it is still running, or was killed."""
+    """It is `None` if the run goes on, or was killed."""
     damaged_lines: int = 0
-    """Not counting a torn last line."""
+    """A torn last line is not counted."""
 
     @property
     def rank(self) -> int:
@@ -114,11 +115,8 @@ def read_records(place: str | os.PathLike[str]) -> tuple[list[Record], list[str]
         except RecordError as error:
             problems.append(str(error))
     if not records:
-        missing = (
-            f"{place}: no LeakGuard run record here. "
-            "A run writes one if it has a log folder (a logger, log_dir or --log-dir)."
-        )
-        raise RecordError("\n".join(problems) or missing)
+        hint = "A run writes one if it has a log folder (a logger, log_dir or --log-dir)."
+        raise RecordError("\n".join(problems) or f"{place}: no LeakGuard run record here. {hint}")
     return sorted(records, key=lambda record: record.started), problems
 
 
@@ -126,19 +124,20 @@ def read_record(path: Path) -> Record:
     try:
         with open(path, "rb") as file:
             record = Record(path, _header(path, file.readline(2**20)))
-            record.damaged_lines = sum(not _take(record, line) and line.endswith(b"\n") for line in _lines(file))
+            damaged = (line for line in file if line.strip() and not _take(record, line))
+            record.damaged_lines = sum(line.endswith(b"\n") for line in damaged)
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from error
     return record
 
 
-def _lines(file: Any) -> Iterator[bytes]:
-    return (line for line in file if line.strip())
-
-
 def _parse(line: bytes) -> Any:
     """NaN and infinity are read as absent: they are not JSON, and `report --json` would pass them on."""
-    return json.loads(line, parse_constant=lambda _: None)
+    return json.loads(line, parse_constant=_finite, parse_float=_finite)
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 def _header(path: Path, line: bytes) -> dict[str, Any]:
@@ -147,9 +146,8 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT or type(header.get("version")) is not int:
-        raise RecordError(
-            f"{path}: {'not a LeakGuard run record' if line else 'empty: its run ended before it could write'}"
-        )
+        problem = "not a LeakGuard run record" if line else "empty: its run ended before it could write"
+        raise RecordError(f"{path}: {problem}")
     if header["version"] > VERSION:
         raise RecordError(
             f"{path}: written by a newer LeakGuard (record version {header['version']}; "
@@ -169,10 +167,11 @@ def _take(record: Record, line: bytes) -> bool:
             sample = {name: value for name, value in entry["sample"].items() if value is not None and abs(value) < 1e30}
             if not 0 <= (step := int(entry["step"])) < 2**63:
                 return False
-            record.samples.append({"step": step, "time": float(entry["time"]), "sample": sample})
+            record.samples.append({"step": step, "time": entry["time"] + 0.0, "sample": sample})
         elif "finding" in entry:
             finding = Finding.from_dict(entry["finding"])
-            str(merge([finding])[0])  # fails here, and not in the report, if a value has the wrong type
+            # A value of the wrong type, or a sum too large for a float, fails here and not in the report.
+            json.dumps([str(merge([finding])[0]), finding.to_dict()], allow_nan=False)
             record.findings[finding.fingerprint] = finding
         elif "end" in entry:
             record.end = str(entry["end"])

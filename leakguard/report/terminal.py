@@ -20,7 +20,7 @@ _FIGURES_WIDTH = 38
 
 
 def sparkline(steps: Sequence[int], values: Sequence[float], width: int, shades: str = BLOCKS) -> str:
-    """Evenly spaced in steps. The full height is at least 2% of the level, so that noise does not look like growth."""
+    """Columns are evenly spaced in steps. The height is at least 2% of the level, lest noise look like growth."""
     columns = np.interp(np.linspace(steps[0], steps[-1], width), steps, values)
     low = min(values)
     span = max(max(values) - low, 0.02 * abs(low)) or 1
@@ -28,12 +28,12 @@ def sparkline(steps: Sequence[int], values: Sequence[float], width: int, shades:
 
 
 def findings_of(records: Sequence[Record]) -> list[Finding]:
-    """One for each bug, with the figures of the latest run that had it."""
+    """Return one finding for each bug, with the figures of the latest run that had it."""
     return merge(finding for run in reversed(_runs(records)) for record in run for finding in record.findings.values())
 
 
 def render(records: Sequence[Record], width: int = 100, shades: str = BLOCKS) -> str:
-    """Each run with its own findings, so that a bug fixed since is not laid at the latest run's door."""
+    """Show each run with its own findings, so that a bug fixed since is not laid at the latest run's door."""
     parts: list[str] = []
     for run in _runs(records):
         began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(record.started for record in run)))
@@ -62,7 +62,7 @@ def as_json(records: Sequence[Record]) -> dict[str, Any]:
 
 
 def _runs(records: Sequence[Record]) -> list[list[Record]]:
-    """Oldest first, each by rank. A run's ranks start together in one folder, so a rank seen again begins the next."""
+    """Group records by run, oldest first. Ranks start together, so one seen again in a folder begins the next run."""
     runs: list[dict[int, Record]] = []
     latest: dict[Path, dict[int, Record]] = {}
     for record in sorted(records, key=lambda each: each.started):

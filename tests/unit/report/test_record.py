@@ -11,6 +11,7 @@ from leakguard.errors import RecordError
 from leakguard.model.finding import Finding, Mitigation, Site
 from leakguard.model.sample import DRAWN
 from leakguard.report.record import VERSION, RecordWriter, read_record, read_records
+from leakguard.report.terminal import as_json
 
 STORED = Path(__file__).parents[2] / "stored" / "run-version1-rank0.jsonl"
 """As release 0.1.0 wrote it, but for the host and folder names. Never write it anew."""
@@ -62,6 +63,7 @@ def test_each_line_is_on_disk_at_once(tmp_path):
     writer.close()
     assert (record.rank, record.end, record.findings) == (3, None, {"abc": FINDING})
     assert record.samples[0]["sample"] == {"host_rss": 5}
+    assert "NaN" not in Path(writer.path).read_text()
 
 
 def test_a_cut_at_any_byte_loses_only_the_last_line(tmp_path):
@@ -112,3 +114,18 @@ def test_an_unreadable_record_is_explained_and_hides_no_other(tmp_path, content,
     (tmp_path / STORED.name).write_bytes(STORED.read_bytes())
     records, problems = read_records(tmp_path)
     assert (len(records), len(problems)) == (1, 1)
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1e999", "NaN", "Infinity", '"inf"', "1e308"])
+def test_no_number_in_a_record_makes_the_report_invalid_json(tmp_path, number):
+    lines = [
+        {"format": "leakguard-run", "version": 1, "rank": 0, "started": 1, "settings": {"limit": "?"}},
+        {"step": 1, "time": "?", "sample": {}},
+        {"step": 2, "time": 0, "sample": {"host_rss": "?"}},
+        {"finding": FINDING.to_dict() | {"growth": {"host": "?", "cuda:0": "?"}}},
+        {"finding": FINDING.to_dict() | {"fingerprint": "other", "minutes_to_oom": "?"}},
+        {"end": "finished"},
+    ]
+    (path := tmp_path / STORED.name).write_text("\n".join(map(json.dumps, lines)).replace('"?"', number))
+    (record,) = json.loads(json.dumps(as_json([read_record(path)]), allow_nan=False))["records"]
+    assert record["end"] == "finished"
