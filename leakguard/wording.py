@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
+
+# A long key may have been cut off before its closing quote.
+_KEY = re.compile(r"""\[(['"])(?:\\.|(?!\1)[^\\\n])*(?:\1\]?|\\?$)""", re.MULTILINE)
 
 
 def size(n_bytes: float) -> str:
@@ -36,3 +40,8 @@ def holdings(holders: Iterable[tuple[str, Mapping[str, float]]]) -> str:
 def plain(text: str) -> str:
     """One line of text with control characters spelled out, so that no terminal acts on them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def without_keys(text: str) -> str:
+    """Dict keys are the user's data, so `model.by_source['label'][]` becomes `model.by_source[][]`."""
+    return _KEY.sub("[]", text)

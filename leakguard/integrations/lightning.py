@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,7 @@ if not TYPE_CHECKING and importlib.util.find_spec("pytorch_lightning"):
     _log = rank_zero.log
     import pytorch_lightning
 
-    rank_zero.log = _log  # the import takes it over, past any level that the user has set
+    rank_zero.log = _log  # The import takes this logger over, past any level that the user has set.
 
     class _EitherCallback(Callback, pytorch_lightning.Callback):
         pass
@@ -47,7 +46,7 @@ class LeakGuard(_EitherCallback):
         ConfigError: If a setting is unknown or malformed.
     """
 
-    state_key = ""  # no property, since Lightning reads it in every hook
+    state_key = ""  # This is no property, since Lightning reads it in every hook.
 
     def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
         self.config = load_config(config, **settings)
@@ -66,13 +65,14 @@ class LeakGuard(_EitherCallback):
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each bug, during and after the run, and after a resume."""
+        """There is one for each bug, during and after the run, and after a resume."""
         self._book.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
         return list(self._book.values())
 
     def state_dict(self) -> dict[str, Any]:
-        """Primitives only, so that the checkpoint loads with `weights_only`."""
-        return {"version": STATE_VERSION, "steps": self._steps, "findings": [f.to_dict() for f in self._book.values()]}
+        """The state has only primitives, for `weights_only`, and nothing private, as people publish checkpoints."""
+        findings = [finding.publishable().to_dict() for finding in self._book.values()]
+        return {"version": STATE_VERSION, "steps": self._steps, "findings": findings}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         try:
@@ -95,7 +95,7 @@ class LeakGuard(_EitherCallback):
         self.state_key = f"LeakGuard{position or ''}"
         self._in_fit = stage == "fit"
         if self._in_fit and trainer.global_step == 0:
-            self._steps = 0  # a checkpoint is loaded after this
+            self._steps = 0  # A checkpoint is loaded after this.
         adapter.report_errors_when_spawned(trainer, lambda error: self.on_exception(trainer, pl_module, error))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -233,14 +233,11 @@ class LeakGuard(_EitherCallback):
         if not guard.ranks_agree:
             alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
             return
-        path = os.path.join(
-            self.config.checkpoint_dir or adapter.shared_folder(trainer), f"leakguard-step={self._steps}.ckpt"
-        )
         try:
-            trainer.save_checkpoint(path)
+            path = adapter.save_anew(trainer, self.config.checkpoint_dir, f"leakguard-step={self._steps}")
         except Exception as error:
             if trainer.world_size > 1:
-                raise  # the other ranks are waiting in the same call
+                raise  # The other ranks are waiting in the same call.
             # Stopping now would lose what the checkpoint was to keep.
             trainer.should_stop = False
             adapter.set_minimums(trainer, self._minimums)

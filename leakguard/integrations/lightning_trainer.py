@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import os
 from collections.abc import Callable, Mapping
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from leakguard.inspect.heap import sizes
 from leakguard.report.outputs import Destination
-from leakguard.report.tensorboard import Board, WriterBoard
+from leakguard.report.tensorboard import Board, WriterBoard, is_remote
 
 axis: Callable[[Any], int] = attrgetter("fit_loop.epoch_loop._batches_that_stepped")
 """The step at which the Trainer's loggers draw the current batch."""
@@ -64,7 +69,7 @@ def _is_tensorboard(logger: Any) -> bool:
 
 
 def _is_a(thing: object, name: str) -> bool:
-    """By name, since each namespace has classes of its own."""
+    """Classes are compared by name, since each namespace has classes of its own."""
     return any(cls.__name__ == name for cls in type(thing).__mro__)
 
 
@@ -80,9 +85,26 @@ def destination(trainer: Any) -> Destination:
     return Destination(folder, boards, dashboard=any(map(_is_tensorboard, loggers)))
 
 
-def shared_folder(trainer: Any) -> str:
-    """A collective: every rank must call it."""
-    return str(trainer.strategy.broadcast(destination(trainer).folder or trainer.default_root_dir))
+def save_anew(trainer: Any, folder: str | None, name: str) -> str:
+    """Save a checkpoint without overwriting another run's, and return its path. Every rank must call this."""
+    with contextlib.ExitStack() as claims:
+        stem = os.path.join(folder or destination(trainer).folder or trainer.default_root_dir, name)
+        paths = (f"{stem}-v{version}.ckpt" if version else f"{stem}.ckpt" for version in itertools.count())
+        path = next(each for each in paths if _claim(each, claims)) if trainer.is_global_zero else None
+        trainer.save_checkpoint(path := trainer.strategy.broadcast(path))
+    return str(path)
+
+
+def _claim(path: str, claims: contextlib.ExitStack) -> bool:
+    """The runs of a sweep may stop at the same moment, so a marker holds a local name while the file is written."""
+    try:
+        if not is_remote(path):
+            (marker := Path(f"{path}.saving")).parent.mkdir(parents=True, exist_ok=True)
+            marker.touch(exist_ok=False)
+            claims.callback(marker.unlink, missing_ok=True)
+        return not get_filesystem(path).exists(path)
+    except OSError:  # Unless another run has the name, saving will fail too and say why.
+        return not os.path.lexists(f"{path}.saving")
 
 
 def stop(trainer: Any) -> tuple[Any, Any]:
@@ -100,13 +122,9 @@ def set_minimums(trainer: Any, minimums: tuple[Any, Any]) -> None:
 def checkpoint_bytes(trainer: Any) -> float:
     """Lightning builds a checkpoint in host memory, in a buffer that grows with some slack."""
     module = trainer.lightning_module
-    states = [value for each in trainer.optimizers for state in each.state.values() for value in _values(state)]
-    tensors = [each for each in (*module.parameters(), *module.buffers(), *states) if isinstance(each, torch.Tensor)]
-    return 1.25 * sizes.stored_bytes(tensors)
-
-
-def _values(state: object) -> list[Any]:
-    return list(state.values()) if isinstance(state, dict) else []
+    states = [state for each in trainer.optimizers for state in each.state.values() if isinstance(state, dict)]
+    saved = [*module.parameters(), *module.buffers(), *(value for state in states for value in state.values())]
+    return 1.25 * sizes.stored_bytes(each for each in saved if isinstance(each, torch.Tensor))
 
 
 def report_errors_when_spawned(trainer: Any, on_error: Callable[[BaseException], None]) -> None:
@@ -116,7 +134,7 @@ def report_errors_when_spawned(trainer: Any, on_error: Callable[[BaseException],
     run_stage = trainer._run_stage
 
     def reporting() -> Any:
-        vars(trainer).pop("_run_stage", None)  # the Trainer may be pickled for DataLoader workers
+        vars(trainer).pop("_run_stage", None)  # The Trainer may be pickled for DataLoader workers.
         try:
             return run_stage()
         except BaseException as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import TYPE_CHECKING, Any
 
 try:
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _GATHERED = "predictions_gathered_by_trainer"
-_MOST_LOG_GAP = 50  # the Trainer's default of 500 steps would draw next to nothing
+_MOST_LOG_GAP = 50  # The Trainer's default of 500 steps would draw next to nothing.
 
 
 class LeakGuardCallback(TrainerCallback):
@@ -52,19 +51,20 @@ class LeakGuardCallback(TrainerCallback):
         self._undo: contextlib.ExitStack | None = None
         self._pending: LeakError | None = None
         self._phase: str | None = None
+        self._checkpoint: str | None = None
         self._every = self._first_step = self._evaluated = 0
         self._at_optimizer_step = self._evaluating = self._stopping = False
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each bug, during and after the run."""
+        """There is one for each bug, during and after the run."""
         return list(self._book.values())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_guard": None, "_undo": None, "_phase": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._abort(InterruptedError())  # a loop whose error went unseen
+        self._abort(InterruptedError())  # An earlier loop may have died of an error that went unseen.
         self._first_step = state.global_step * args.gradient_accumulation_steps
         self._begin(args, adapter.calling_trainer(), "train")
         self._phase = "train"
@@ -94,15 +94,16 @@ class LeakGuardCallback(TrainerCallback):
             control.should_evaluate, control.should_save = False, guard.ranks_agree
             if not guard.ranks_agree:
                 alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
+            elif self._undo is not None and (trainer := adapter.calling_trainer()) is not None:
+                self._checkpoint = adapter.reserve_checkpoint(trainer, self._undo)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._stopping and self._guard is not None and state.is_world_process_zero:
-            path = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-            alerts.log.warning(f"LeakGuard: stopping. Resume with resume_from_checkpoint={path!r}")
+        if self._checkpoint is not None and state.is_world_process_zero:
+            alerts.log.warning(f"LeakGuard: stopping. Resume with resume_from_checkpoint={self._checkpoint!r}")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stopping:
-            control.should_evaluate = control.should_save = False  # memory is short, and this step has been saved
+            control.should_evaluate = control.should_save = False  # Memory is short, and this step has been saved.
         elif self._guard is not None:
             self._guard.side_phase_begins()
 
@@ -127,14 +128,14 @@ class LeakGuardCallback(TrainerCallback):
             self._evaluated += 1
             done = guard.clock.step + 1
             guard.step(None if done % self._every else self._evaluated, (done + 1) % self._every == 0)
-            if done == guard.clock.epoch_length:  # later, what the Trainer has gathered would be growth with no holder
+            if done == guard.clock.epoch_length:  # Later, the Trainer's gathered outputs would have no holder.
                 self._pending = guard.finish(self._evaluated)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, *_: Any, **kwargs: Any) -> None:
         self._evaluating = False
         if self._phase != "train":
             if self._guard is not None:
-                self._guard.withdraw("finished")  # if its length was unknown
+                self._guard.withdraw("finished")  # It is still open if the loader's length was unknown.
             self._finish(self._evaluated)
         elif self._guard is not None:
             self._guard.side_phase_ends("validation", state.global_step)
@@ -186,7 +187,7 @@ class LeakGuardCallback(TrainerCallback):
 
     def _release(self) -> None:
         undo = self._undo
-        self._undo = self._guard = self._phase = self._pending = None
+        self._undo = self._guard = self._phase = self._pending = self._checkpoint = None
         if undo is not None:
             undo.close()
             handoff.guard_ends(self._book)
@@ -195,5 +196,5 @@ class LeakGuardCallback(TrainerCallback):
 def _length(loader: Any) -> int | None:
     try:
         return len(loader)
-    except TypeError:  # an IterableDataset's
+    except TypeError:  # The loader of an IterableDataset has no length.
         return None

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import os
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_pt_utils import EvalLoopContainer
@@ -45,7 +48,7 @@ def named(trainer: Any) -> dict[str, object]:
     roles: dict[str, object] = {"model": trainer.model}
     for callback in callbacks(trainer):
         roles.setdefault(type(callback).__name__, callback)
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside Accelerate's wrapper
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # Accelerate wraps the real one.
     datasets = {"dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
     return roles | datasets | {"optimizer": optimizer, "trainer": trainer}
 
@@ -67,6 +70,27 @@ def checkpoint_bytes(trainer: Any) -> float:
     return 0 if trainer is None else sizes.stored_bytes(trainer.model.parameters())
 
 
+def reserve_checkpoint(trainer: Any, undo: contextlib.ExitStack) -> str:
+    """Return where the Trainer's next save goes, which overwrites no other run's. Every rank must call this."""
+    usual, name = trainer._get_output_dir(trainer._trial), f"checkpoint-{trainer.state.global_step}"
+    # With this limit, the Trainer ends by deleting every checkpoint in its folder but the best.
+    first = int(trainer.args.save_total_limit == 1 and trainer.state.best_model_checkpoint is not None)
+    folders = (os.path.join(usual, f"leakguard-v{n}") if n else usual for n in itertools.count(first))
+    claimed = (each for each in folders if _claim(os.path.join(each, name)))
+    (folder,) = broadcast_object_list([next(claimed) if trainer.is_world_process_zero() else None])
+    once = [folder]
+    undo.enter_context(replaced(trainer, "_get_output_dir", lambda trial: once.pop() if once else usual))
+    return os.path.join(folder, name)
+
+
+def _claim(folder: str) -> bool:
+    try:
+        os.makedirs(folder)
+    except OSError:  # Unless another run has the name, saving will fail too and say why.
+        return not os.path.lexists(folder)
+    return True
+
+
 def on_errors(trainer: Any, training: bool, tell: Callable[[BaseException], None]) -> contextlib.ExitStack:
     """Call `tell` with an error that is on its way out of the running loop, until the result is closed."""
     undo = contextlib.ExitStack()
@@ -84,9 +108,9 @@ def _calls_of_the_loop(trainer: Any, training: bool) -> list[tuple[Any, str]]:
     names = ["_evaluate", "_load_best_model"]
     if hasattr(trainer, "_run_epoch"):
         names.append("_run_epoch")
-    else:  # before version 5
+    else:  # The Trainer has no such method before version 5.
         names += ["get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_load_rng_state"]
-        if hasattr(trainer.optimizer, "optimizer"):  # Accelerate's wrapper; schedulers own the real one's `step`
+        if hasattr(trainer.optimizer, "optimizer"):  # Only Accelerate's wrapper is patched, as schedulers own `step`.
             calls.append((trainer.optimizer, "step"))
     return calls + [(trainer, name) for name in names]
 

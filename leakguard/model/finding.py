@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from leakguard.wording import count, duration, plain, size
+from leakguard.wording import count, duration, plain, size, without_keys
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Mitigation:
     applied: tuple[str, ...]
     freed_bytes: int
     cured: bool | None
-    """`None` until enough steps have passed to tell."""
+    """It is `None` until enough steps have passed to tell."""
 
     def __str__(self) -> str:
         if not self.applied:
@@ -94,6 +94,13 @@ class Finding:
         if done := data.get("mitigation"):
             values["mitigation"] = Mitigation(tuple(done["applied"]), done["freed_bytes"], done["cured"])
         return cls(**{**values, "ranks": tuple(data.get("ranks", ())), "notes": tuple(data.get("notes", ()))})
+
+    def publishable(self) -> Finding:
+        """Leave out dict keys, source text and folders, and the notes, which may quote any of them."""
+        changes: dict[str, Any] = {name: without_keys(text) for name, text in vars(self).items() if type(text) is str}
+        sites = {name: site for name, site in vars(self).items() if isinstance(site, Site)}
+        changes |= {name: Site(os.path.basename(site.file), site.line) for name, site in sites.items()}
+        return replace(self, notes=(), **changes)
 
     def __str__(self) -> str:
         head = plain(f"LeakGuard: {self.title} (step {self.step:,}, {self.where()})")

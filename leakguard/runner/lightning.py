@@ -19,13 +19,13 @@ class ScriptGuard(LeakGuard):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         guards = [each for each in trainer.callbacks if isinstance(each, LeakGuard) and each.config.enabled]
-        if len(guards) > 1:  # the script has its own
+        if len(guards) > 1:  # The script has a guard of its own.
             self.config = self.config.model_copy(update={"enabled": False})
         elif self.config.enabled:
             show_findings_whatever_the_filters()
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing, so that the script's checkpoints are what they would be without the guard."""
+        """The state is empty, so that the script's checkpoints are what they would be without the guard."""
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

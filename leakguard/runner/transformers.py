@@ -19,7 +19,7 @@ class ScriptCallback(LeakGuardCallback):
 
     def _begin(self, args: Any, trainer: Any, phase: str) -> None:
         guards = [each for each in callbacks(trainer) if isinstance(each, LeakGuardCallback) and each.config.enabled]
-        if len(guards) < 2:  # else the script has its own
+        if len(guards) < 2:  # Otherwise the script has a guard of its own.
             show_findings_whatever_the_filters()
             super()._begin(args, trainer, phase)
 

@@ -151,7 +151,7 @@ def test_findings_and_the_step_count_survive_a_resume_and_warm_up_starts_again(t
     second = leakguard.LeakGuard(thresholds={"open_files": {"limit": 1}})
     trainer(second, max_epochs=3).fit(Model(), loader(), ckpt_path=tmp_path / "last.ckpt")
     old, new = second.findings
-    assert [old] == first.findings
+    assert [old] == [finding.publishable() for finding in first.findings]
     assert 120 <= new.step <= 130
 
 

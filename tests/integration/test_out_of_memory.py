@@ -53,7 +53,7 @@ def test_a_run_that_cannot_be_cured_leaves_a_checkpoint_that_resumes(tmp_path):
     fitter = trainer(again, max_steps=400)
     fitter.fit(resumed, loader(), ckpt_path=guard.checkpoint_path)
     assert fitter.global_step == model.batches + resumed.batches == 400
-    assert again.findings == guard.findings
+    assert again.findings == [finding.publishable()]
 
 
 @isolated

@@ -36,6 +36,8 @@ def run_case(name, *arguments):
         "gathered_predictions_are_no_leak",
         "a_leak_in_evaluation_alone_is_found",
         "stop_saves_a_checkpoint_that_resumes",
+        "stop_overwrites_no_checkpoint_and_rotates_none_away",
+        "the_stop_checkpoint_outlives_the_trainers_last_sweep",
         "raise_ends_the_run_and_leaves_nothing_behind",
         "an_error_leaves_nothing_behind",
         "running_out_of_memory_is_reported",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from command import _main, write
 from drawn import curves, texts, told
@@ -83,6 +84,7 @@ def a_subclass_that_keeps_each_loss_gets_one_finding(folder):
     assert len(messages) == 1 and finding.step < 100, messages
     (record,), _ = read_records(folder)
     assert "seen_losses" in texts(record.path.parent.parent)[0]
+    assert record.header["versions"]["transformers"] == transformers.__version__
 
 
 def a_healthy_run_is_quiet_drawn_and_unchanged(folder):
@@ -137,6 +139,25 @@ def stop_saves_a_checkpoint_that_resumes(folder):
         assert resumed.train(resume_from_checkpoint=True).global_step == 50
     assert (messages, guard.findings) == ([], []), messages
     assert [record.end for record in read_records(folder)[0]] == ["stopped by LeakGuard", "finished"]
+
+
+def stop_overwrites_no_checkpoint_and_rotates_none_away(folder):
+    others = [folder / f"checkpoint-{step}" / "model.safetensors" for step in range(101)]
+    for path in others:
+        path.parent.mkdir()
+        path.write_text("another run")
+    run = trainer(folder, LeakGuardCallback(action="stop"), kind=KeepsLosses, save_total_limit=2)
+    saved = folder / "leakguard-v1" / f"checkpoint-{run.train().global_step}"
+    assert {path.read_text() for path in others} == {"another run"}
+    assert "_get_output_dir" not in vars(run)
+    assert trainer(folder).train(resume_from_checkpoint=str(saved)).global_step == 100
+
+
+def the_stop_checkpoint_outlives_the_trainers_last_sweep(folder):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 25, "save_steps": 25}
+    options |= {"save_total_limit": 1, "load_best_model_at_end": True}
+    step = trainer(folder, LeakGuardCallback(action="stop"), kind=KeepsLosses, **options).train().global_step
+    assert step < 100 and (folder / "leakguard-v1" / f"checkpoint-{step}" / "optimizer.pt").exists()
 
 
 def raise_ends_the_run_and_leaves_nothing_behind(folder):
