@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FunctionType, MethodType
@@ -11,11 +12,14 @@ from typing import TYPE_CHECKING
 
 from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, Setting
+from leakguard.engine.guard import Guard, RunInfo
+from leakguard.engine.scheduler import Budget
 from leakguard.errors import ConfigError, LeakError
 from leakguard.inspect.quiet import all_tracked_objects, collector_off
 from leakguard.inspect.usercode import adopt_package
+from leakguard.judge.policy import FLOORS, Floor, Policy
 from leakguard.model.finding import Finding
+from leakguard.model.sample import KIB
 from leakguard.probes import graph
 
 if TYPE_CHECKING:
@@ -25,6 +29,8 @@ _STEPS = 120
 """After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
 _LEAST_STEPS = 80
 _LEAST_TOUCHES = 100
+_THOROUGH = Policy(FLOORS | {"python_blocks": Floor(8, 2000)}, wide_search_bytes=128 * KIB)  # A test is short.
+_UNLIMITED = Budget(opening_seconds=math.inf)
 _FROZEN_BY_PYTHON = 2000  # Python 3.12 counts a few hundred immortal objects as frozen.
 _BLIND = (
     "LeakGuard: so many leaked graphs are still alive in this process that no more can be inspected safely. "
@@ -77,9 +83,8 @@ def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -
 
 def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: bool) -> list[Finding]:
     book: dict[str, Finding] = {}
-    guard = Guard(config, book, Setting(named=lambda: _roots(step_fn)))
+    guard = Guard(config, book, RunInfo(named=lambda: _roots(step_fn), policy=_THOROUGH, budget=_UNLIMITED))
     try:
-        guard.listen()
         with _old_objects_set_aside():
             for _ in range(steps):
                 step_fn()

@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("place", metavar="DIR", help="a log folder, searched with all below it, or one record")
     report.add_argument("--json", action="store_true", help="print JSON, for programs")
 
+    replay = add("replay", "judge saved evidence again, and show each verdict with its reason")
+    replay.add_argument("file", metavar="FILE", help="written by a run with save_evidence: true")
+
     check = add("check", "validate a config, and show its settings and this machine's signals")
     check.add_argument("config", metavar="CONFIG", nargs="?", help="a YAML file; without one, the defaults")
     return parser

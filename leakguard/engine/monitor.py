@@ -1,189 +1,144 @@
-"""Stages 1 and 2: takes samples, keeps their history, and checks them against thresholds and for trends."""
+"""Takes samples, keeps their history, and checks them against thresholds."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from leakguard.alerts import log
 from leakguard.config import Config
-from leakguard.engine.pacing import Probe
 from leakguard.engine.sampler import Sampler
-from leakguard.engine.sampling_rate import Tempo
-from leakguard.fuse import Fuse
-from leakguard.judge.jumps import Stairs
+from leakguard.engine.scheduler import Scheduler, Task
+from leakguard.fuse import passed_over
+from leakguard.judge.policy import FLOORS
 from leakguard.judge.thresholds import Crossing, Thresholds
-from leakguard.judge.trend import FLOORS, find_trends
-from leakguard.model.evidence import Situation
 from leakguard.model.sample import MIB, SIGNALS, Room, Sample
-from leakguard.model.series import Series
-from leakguard.probes.clock import NEVER, Clock
+from leakguard.model.series import History, Series
+from leakguard.probes.clock import NEVER
 from leakguard.probes.parts import StepParts
+from leakguard.probes.readers import Readers
 
-MAIN = "main"
 _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon"}
-_SURGE = 64 * MIB
-_PARTS_SHARE = 0.0001  # of the step time
-_DEAR_SECONDS = 0.002
-_MOVED = MIB / 4
-_FRESH_SECONDS, _FRESH_SHARE = 0.5, 0.005  # for reads that are only drawn: at first, and then of the run's time
+_SURGE_BYTES = 64 * MIB
+_PARTS_SECONDS = 0.002  # A heap that takes longer to read is not read around each backward pass.
+_EARLY_STEPS = 16  # Levels are read this far past warm-up, until the samples can show a trend.
 
 
 class Monitor:
-    def __init__(self, config: Config, clock: Clock) -> None:
-        self.sampler = Sampler(clock, config.thresholds)
-        self.latest: Sample = {}
+    def __init__(self, config: Config, scheduler: Scheduler) -> None:
+        self.readers, self._clock, self._warmup = Readers(scheduler.clock), scheduler.clock, config.warmup_steps
+        self.sampler = Sampler(self.readers, scheduler, config.thresholds, max(1, self._warmup))
         self.parts: StepParts | None = None
+        self.parts_task = Task(0)  # It is done before a step that is drawn, and wakes nobody.
         self.attentive = True
-        self.surged = False
-        """Memory has risen so far since the last look that the next should not wait."""
-        self.parts_due = 0
-        """The step from which measuring the parts of the next is affordable."""
-        self._clock, self._warmup = clock, config.warmup_steps
-        self._tempo, self._stairs = Tempo(), Stairs()
-        self._thresholds = Thresholds(config.thresholds, self.sampler.capacity) if config.thresholds else None
-        self._histories: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
-        self._own: Sample = {}
-        self._side_batches: dict[str, int] = defaultdict(int)
-        self._side_total = 0
-        self._level_at_look = self._anon_at_heap = math.inf
-        self._heap_rose, self._fresh_seconds, self._began = False, 0.0, clock.now
-        self._backward = Fuse("the node count")
+        self._scheduler, self._audit, self._early = scheduler, scheduler.task(0), scheduler.task(1)
+        self._thresholds = Thresholds(config.thresholds, self.readers.capacity)
+        self._history: dict[str, History] = defaultdict(History)
+        self._side_history: dict[str, History] = defaultdict(History)
+        self._side_batches = 0
+        self._level_at_look = math.inf
 
-    def plan(self) -> int:
-        """Decide whether the next step's backward passes matter. Returns the next step with something to do."""
-        if (audit := self._backward(self.sampler.nodes.plan)) is None:
-            audit = NEVER
-        self.attentive = self.parts is not None or audit <= self._clock.step
-        if self.attentive or self.surged:
-            return 0
-        return min(audit, self._warmup if self._clock.step < self._warmup else self.sampler.due - self._side_total)
+    @property
+    def has_surged(self) -> bool:
+        """Whether memory has risen so far since the last look that the next should not wait."""
+        return self._level() > self._level_at_look + _SURGE_BYTES
+
+    def plan(self) -> None:
+        """Decide whether the next step's backward passes matter."""
+        audit = self.sampler.nodes_fuse(self.readers.nodes.plan)
+        self.attentive = self.parts is not None or (audit is not None and audit <= self._clock.step)
+        self._audit.due = 0 if self.attentive else NEVER if audit is None else audit
 
     def measure_parts(self, in_any_case: bool = False) -> None:
         """Measure the parts of the next step, if that is affordable by now."""
-        if in_any_case or self._clock.step >= self.parts_due:
-            self.parts = StepParts(self.sampler.level_reader(_DEAR_SECONDS if in_any_case else _DEAR_SECONDS / 2))
+        if in_any_case or self._clock.step >= self.parts_task.due:
+            self.parts = StepParts(self.sampler.level_reader(_PARTS_SECONDS))
+
+    def side_phase_begins(self) -> None:
+        self.parts, self.attentive = None, True
 
     def before_backward(self) -> None:
-        if self.parts is not None:
-            self.parts.end("forward")
+        if (parts := self.parts) is not None:
+            parts.end("forward")
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
-        if self.parts is not None:
-            self.parts.end("backward")
-        self._backward(self.sampler.nodes.after_backward, roots, released)
+        if (parts := self.parts) is not None:
+            parts.end("backward")
+        self.sampler.nodes_fuse(self.readers.nodes.after_backward, roots, released)
 
-    def sample(self, phase: str, to_draw: bool) -> tuple[Sample, Sequence[Crossing]]:
-        """At the end of a batch, when `plan` says. A side phase gets only what it asks `to_draw`."""
-        if phase != MAIN:
-            self._side_batches[phase] += 1
-            self._side_total += 1
-        batches = self._clock.step + self._side_total
-        step = self._clock.step if phase == MAIN else self._side_batches[phase]
-        warm = self._clock.step >= self._warmup
-        first = phase == MAIN and step == max(1, self._warmup)  # growth counts from here
-        if (batches < self.sampler.due or not warm) and not (to_draw or first or self.parts):
-            return {}, ()
-        parts = self._finish_parts()
-        sample = self.sampler.read(batches, to_draw or first)
-        while self.sampler.gone:  # or its last value would be drawn for ever
-            self.latest.pop(self.sampler.gone.pop(), None)
-        if self._backward.blown:
-            sample.pop("autograd_nodes", None)
-            self.latest.pop("autograd_nodes", None)
-        if to_draw:
-            self._freshen(sample, with_heap=phase != MAIN or self._is_heap_worth_reading(sample))
-        if phase == MAIN:
-            self._remember(sample | parts)
-        shown = sample if phase == MAIN or to_draw else {}
-        if not warm:
-            return shown, ()
-        history = self._histories[phase]
-        for name, value in sample.items():
-            if name in _KEPT:
-                history[name].add(step, users := value - self._own.get(name, 0))
-                if phase == MAIN:
-                    self._tempo.note(step, name, users)
-                    self.surged |= self._stairs.note(step, name, users)
-        self.sampler.set_ageing(self._tempo.ageing(self._clock.step), batches)
-        self.surged |= self._level() > self._level_at_look + _SURGE
-        return shown, list(self._thresholds.check(phase, sample, history)) if self._thresholds else ()
+    def sample(self, to_draw: bool) -> list[Crossing]:
+        """Read what is due at the end of a batch."""
+        step, latest = self._clock.step, self.sampler.latest
+        self._finish_parts()
+        self._read_early(step)
+        workers = latest.get("worker_identity")
+        sample = self.sampler.read(step, to_draw)
+        if sample.get("worker_identity", workers) != workers:  # New workers start afresh.
+            for name in ("worker_memory", "worker_anon"):
+                self._history.pop(name, None)
+        if not sample or step < self._warmup:
+            return []
+        self._enter(self._history, step, sample)
+        return list(self._thresholds.check("main", sample, self._history))
 
-    def situation(self, closing: bool = False, in_any_case: bool = False) -> Situation:
-        """The limits are read only if something grows, or `in_any_case`."""
-        history = dict(self._histories[MAIN])
-        trends = find_trends(history)
-        self._level_at_look, self.surged = self._level(), False
-        room = self._room() if trends or in_any_case or self._stairs.latest >= 0 else Room()
-        return Situation(self._clock, trends, history, room, closing, self._stairs.latest)
+    def sample_aside(self, to_draw: bool) -> tuple[Sample, list[Crossing]]:
+        """Read at the end of a validation batch."""
+        self._side_batches += 1
+        sample = self.sampler.read_aside(self._side_batches, to_draw)
+        if self._clock.step < self._warmup:
+            return sample, []
+        self._enter(self._side_history, self._side_batches, sample)
+        return sample, list(self._thresholds.check("side", sample, self._side_history))
+
+    def history(self) -> dict[str, Series]:
+        self._level_at_look = self._level()
+        return {name: history.series() for name, history in self._history.items()}
+
+    def room(self) -> Room:
+        with passed_over("reading the limits"):  # The probe's own read tells the user.
+            return self.readers.room(self.sampler.latest.get("open_files"))
+        return Room()
 
     @contextlib.contextmanager
     def own_memory(self) -> Iterator[None]:
-        """Keep what the guard allocates in this block out of the history: it must not find itself."""
+        """Keep what the guard allocates in this block out of the history, so that it does not find itself."""
         before = self._footprint()
-        try:
-            yield
-        finally:
-            for name, value in self._footprint().items():
-                self._own[name] = self._own.get(name, 0) + value - before.get(name, value)
+        yield
+        self.sampler.own.update({name: value - before.get(name, value) for name, value in self._footprint().items()})
 
-    def _finish_parts(self) -> Sample:
+    def _enter(self, history: dict[str, History], step: int, sample: Sample) -> None:
+        for name in _KEPT & sample.keys():
+            history[name].add(step, sample[name] - self.sampler.own[name])
+
+    def _read_early(self, step: int) -> None:
+        """A fast leak ends the run before warm-up does."""
+        if step < self._early.due:
+            return
+        self._early.due = step + 1 + step // 4 if step <= self._warmup + _EARLY_STEPS else NEVER
+        with passed_over("reading the early levels"):
+            for name, value in zip(("early_host", "early_device"), self.sampler.level_reader()(), strict=True):
+                self._history[name].add(step, value)
+        if self._early.due == NEVER:
+            self._history.pop("early_host", None), self._history.pop("early_device", None)
+
+    def _finish_parts(self) -> None:
         parts, self.parts = self.parts, None
-        if parts is None:
-            return {}
-        added, step = parts.finish(), self._clock.step
-        affordable = self._clock.steps_to_pay(parts.seconds, _PARTS_SHARE)
-        # Sooner in a short run, and more so while memory rises.
-        early = step * parts.seconds / _DEAR_SECONDS * (1 if self._heap_rose else 4)
-        self.parts_due = step + int(min(affordable, early))
-        return added
-
-    def _remember(self, sample: Sample) -> None:
-        latest = self.latest
-        if sample.get("worker_identity", latest.get("worker_identity")) != latest.get("worker_identity"):
-            for name in ("worker_memory", "worker_anon"):  # new workers start afresh
-                self._histories[MAIN].pop(name, None)
-        if "host_heap" in sample:
-            self._heap_rose = sample["host_heap"] > latest.get("host_heap", math.inf) + _MOVED
-            self._anon_at_heap = sample.get("host_anon", latest.get("host_anon", 0))
-        latest.update(sample)
-
-    def _freshen(self, sample: Sample, with_heap: bool) -> None:
-        """The main curves get no stale point, even where a busy machine has made their probes seem dear.
-
-        The heap can really be dear. It is read for validation, which has one point a curve, and while memory moves.
-        """
-        started = time.thread_time()
-        probes: dict[str, Probe] = {"autograd_nodes": self.sampler.nodes, "host_rss": self.sampler.rss}
-        for name, probe in (probes | {"host_heap": self.sampler.heap} if with_heap else probes).items():
-            if name not in sample and name in self.latest:
-                with contextlib.suppress(Exception):  # the probe's own read tells the user
-                    sample |= probe.read()
-        self._fresh_seconds += time.thread_time() - started
-
-    def _is_heap_worth_reading(self, sample: Sample) -> bool:
-        has_risen = sample.get("host_anon", 0) > self._anon_at_heap + _MOVED
-        allowance = _FRESH_SECONDS + _FRESH_SHARE * (self._clock.now - self._began)
-        return (has_risen or self._heap_rose) and self._fresh_seconds < allowance
-
-    def _room(self) -> Room:
-        try:
-            return self.sampler.room(self.latest.get("open_files"))
-        except Exception as error:  # the probe's own read tells the user, and a finding can do without a forecast
-            log.debug("reading the limits failed", exc_info=error)
-            return Room()
+        if parts is not None:
+            self.sampler.latest |= parts.finish()
+            step, scheduler = self._clock.step, self._scheduler
+            affordable = scheduler.steps_to_pay(parts.seconds, scheduler.budget.probe_share / 2)
+            young = step * self.sampler.rate.ageing(step) * parts.seconds / _PARTS_SECONDS
+            self.parts_task.due = step + int(min(affordable, young))
 
     def _footprint(self) -> Sample:
         footprint: Sample = {"python_blocks": sys.getallocatedblocks()}
-        for probe in (self.sampler.rss, self.sampler.heap):
-            with contextlib.suppress(Exception):  # the probe's own read tells the user
+        for probe in (self.readers.rss, self.readers.heap):
+            with passed_over("reading the guard's own memory"):
                 footprint |= probe.read()
         return footprint
 
     def _level(self) -> float:
-        return self.latest.get("host_anon", 0) + self.latest.get("device_allocated", 0)
+        return self.sampler.latest.get("host_anon", 0) + self.sampler.latest.get("device_allocated", 0)

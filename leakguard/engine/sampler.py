@@ -1,132 +1,169 @@
-"""All the probes of one guard: reads those that are due, and drops one that fails."""
+"""Reads each probe as often as its share of the time pays for, and more often in a young run."""
 
 from __future__ import annotations
 
-import sys
+from collections import Counter
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Protocol
 
 from leakguard import alerts
-from leakguard.engine.pacing import CHEAP_SECONDS, LEAST_GAP, Paced, PacedFiles, PacedHeap, PacedLimits, PacedWorkers
-from leakguard.model.sample import BYTES_PER_BLOCK, SIGNALS, Room, Sample
-from leakguard.probes import limits
-from leakguard.probes.autograd import NodeCounter
-from leakguard.probes.clock import Clock
-from leakguard.probes.device import DeviceProbe
-from leakguard.probes.heap import HeapProbe
+from leakguard.engine.sampling_rate import SamplingRate
+from leakguard.engine.scheduler import Scheduler, Task
+from leakguard.fuse import Fuse, passed_over
+from leakguard.judge.policy import FLOORS, Floor
+from leakguard.model.sample import KIB, MIB, SIGNALS, Sample
+from leakguard.probes.clock import NEVER
 from leakguard.probes.hooks import HooksProbe
-from leakguard.probes.host import BlocksProbe, FilesProbe, RssProbe
-from leakguard.probes.nvml import NvmlProbe
+from leakguard.probes.host import BlocksProbe
+from leakguard.probes.limits import LimitsProbe
+from leakguard.probes.readers import Readers
 from leakguard.probes.workers import WorkersProbe
 
+CHEAP_SECONDS = 300e-6
+_READS_PER_AGE = 12  # A short run needs samples too, so a cheap read's gap is at most this part of the run's age.
+_RISING_READS_PER_AGE, _RISING_GAP_STEPS = 4, 16  # A trend needs this many reads, however expensive they are.
+_LEAST_GAP_STEPS, _MOST_GAP_STEPS = 4, 2048
+_OLD_GAP_STEPS, _OLD_GAP_SECONDS = 64, 1.0  # Waking up costs more than a cheap read, so an old run wakes no more often.
+_REDRAW_STEPS = 8
 _OF_THE_ALLOCATOR = (*(signal for signal in SIGNALS if signal.startswith("device")), "host_pinned")
+_WORKER_FLOORS = {"worker_memory": Floor(96 * KIB, 4 * MIB)}  # Workers always creep up by less.
 
 
-class InUse(NamedTuple):
-    host: float
-    device: float
-    nodes: float
-    files: float
+class Probe(Protocol):
+    def read(self) -> Sample: ...
 
-    @property
-    def bytes(self) -> float:
-        return self.host + self.device
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Source:
+    probe: Probe
+    fuse: Fuse
+    task: Task
+    rate: SamplingRate | None  # There is none for what hardly ever changes.
+    has_threshold: bool
+    is_drawn: bool
+    is_main: bool  # Its curve gets no stale point.
+    names: Collection[str] = ()
+    read_at: int = -NEVER
 
 
 class Sampler:
-    def __init__(self, clock: Clock, with_thresholds: Collection[str] = ()) -> None:
-        self.rss, self.heap, self.device, self.nodes = RssProbe(), HeapProbe(), DeviceProbe(), NodeCounter(clock)
-        self.nvml = NvmlProbe(self.device)
-        self.due = 0
-        """The batch at which the next probe is to be read."""
-        self.gone: set[str] = set()
-        """Names that a probe has stopped giving. The reader clears it."""
-        self._clock = clock
-        self.ageing, self._has_grown = 1.0, False
-        self._heap = PacedHeap("the heap probe", self.heap, "host_heap")
-        self._probes = [
-            Paced("the RSS probe", self.rss, "host_rss"),
-            self._heap,
-            Paced("the device probe", self.device, *_OF_THE_ALLOCATOR),
-            Paced("the node count", self.nodes, "autograd_nodes"),
-            PacedFiles("the open-file probe", FilesProbe(), "open_files"),
-            Paced("the Python object probe", BlocksProbe()),
-            Paced("the hook count", HooksProbe()),
-            PacedLimits("the limits probe", limits.LimitsProbe()),
-            Paced("NVML", self.nvml, "device_driver"),
-            PacedWorkers("the worker probe", WorkersProbe(), "worker_memory"),
-        ]
-        for paced in self._probes:
-            paced.obey(with_thresholds)
-        if self.heap.blinded:
-            alerts.caution(f"LeakGuard: {self.heap.blinded}, so host_heap shows anonymous RSS, which is noisier.")
+    def __init__(self, readers: Readers, scheduler: Scheduler, thresholds: Collection[str], first_step: int) -> None:
+        self.rate = own = SamplingRate({name: least for name, least in FLOORS.items() if name not in _WORKER_FLOORS})
+        self.latest: Sample = {}
+        self.own: Counter[str] = Counter()  # The guard itself has allocated this much.
+        self._readers, self._scheduler, self._worker_rate = readers, scheduler, SamplingRate(_WORKER_FLOORS)
+        self._ageing, self._first_step = 1.0, first_step
 
-    def read(self, batch: int, to_draw: bool = False) -> Sample:
-        """The probes that are due and, `to_draw` them, all that are cheap."""
+        def source(name: str, probe: Probe, rate: SamplingRate | None, *signals: str, is_main: bool = False) -> _Source:
+            has_threshold = any(signal in thresholds for signal in signals)
+            return _Source(probe, Fuse(name), scheduler.task(first_step), rate, has_threshold, bool(signals), is_main)
+
+        self._heap = source("the heap probe", readers.heap, own, "host_heap")
+        self._sources = [
+            source("the RSS probe", readers.rss, own, "host_rss", is_main=True),
+            self._heap,
+            source("the device probe", readers.device, own, *_OF_THE_ALLOCATOR, is_main=True),
+            source("the node count", readers.nodes, own, "autograd_nodes", is_main=True),
+            source("the open-file probe", readers.files, own, "open_files"),
+            source("the Python object probe", BlocksProbe(), own),
+            source("the hook count", HooksProbe(), own),
+            source("the limits probe", LimitsProbe(), None),
+            source("NVML", readers.nvml, own, "device_driver"),
+            source("the worker probe", WorkersProbe(), self._worker_rate, "worker_memory"),
+        ]
+        self.nodes_fuse = self._sources[3].fuse
+        if readers.heap.blinded:
+            alerts.caution(f"LeakGuard: {readers.heap.blinded}, so host_heap shows anonymous RSS, which is noisier.")
+
+    def read(self, step: int, to_draw: bool) -> Sample:
+        """The probes that are due, and those whose curves are worth a fresh point."""
         sample: Sample = {}
-        for paced in self._probes[:]:
-            if paced.due <= batch or (to_draw and paced.signals and paced.drawable <= batch):
-                names, last = paced.names, paced.read_at
-                try:
-                    sample.update(paced.read(batch))
-                except Exception as error:
-                    self._probes.remove(paced)
-                    self.gone.update(names)
-                    self._close(paced)
-                    alerts.turned_off(paced.name, error)
-                    continue
-                if len(names) > len(paced.names):
-                    self.gone |= {*names} - {*paced.names}
-                if paced.due <= batch or last != batch - 1:  # one that is drawn every step keeps its plan
-                    paced.plan(self._clock, self.ageing)
-        self._find_due(batch)
+        was_read = []
+        for source in self._sources:
+            if source.task.due <= step or (to_draw and self._is_worth_drawing(source, step)):
+                sample |= self._read(source)
+                if source.task.due <= step or source.read_at != step - 1:  # One drawn at every step keeps its plan.
+                    was_read.append(source)
+                source.read_at = step
+        self.latest |= sample
+        for name, value in sample.items() if step >= self._first_step else ():
+            (self._worker_rate if name in _WORKER_FLOORS else self.rate).note(step, name, value - self.own[name])
+        for source in was_read:
+            source.task.due = self._next_read(source)
+        before, self._ageing = self._ageing, self.rate.ageing(step)
+        for source in self._sources if self._ageing < before else ():  # Memory has begun to rise.
+            source.task.due = min(source.task.due, self._next_read(source))
         return sample
 
-    def set_ageing(self, ageing: float, batch: int) -> None:
-        """Pace the run as if it were that many times as old. One that has been suspected is never taken for older."""
-        before, self.ageing = self.ageing, min(ageing, 1.0) if self._has_grown else ageing
-        if self.ageing < before or self.ageing > max(1, before):  # a young run ages with every sample, and can wait
-            for paced in self._probes:
-                paced.plan(self._clock, self.ageing)
-            self._find_due(batch)
+    def refresh_workers(self) -> None:
+        """They are read seldom, and a verdict at the run's end must not rest on an old reading."""
+        self._sources[-1].task.due = 0
 
-    def suspect(self, growing: bool) -> None:
-        self._has_grown |= growing
-        self._heap.suspect(growing)
-        if self._heap in self._probes:
-            self.due = min(self.due, self._heap.due)
+    def read_aside(self, batch: int, to_draw: bool) -> Sample:
+        """Validation is drawn once, and is otherwise read only for thresholds."""
+        sample: Sample = {}
+        for source in self._sources:
+            is_checked = source.has_threshold and batch % (1 + int(self._affordable_gap(source, False))) == 0
+            if is_checked or (to_draw and source.is_drawn and source.rate is self.rate):
+                sample |= self._read(source)
+        return sample
 
     def level_reader(self, most_seconds: float = CHEAP_SECONDS) -> Callable[[], tuple[float, float]]:
         """What gives host and device bytes in use. Anonymous RSS stands in for a heap that takes longer to read."""
-        if self._heap.cost < most_seconds and self._heap in self._probes:
-            return lambda: (self._heap.timed(self.heap.in_use), self.device.allocated() or 0)
-        return lambda: (self.rss.read()["host_anon"], self.device.allocated() or 0)
-
-    def in_use(self) -> InUse:
-        """Read now, whatever it costs, to measure what something gave back."""
-        host = self.heap.in_use() + self.heap.exact * BYTES_PER_BLOCK * sys.getallocatedblocks()
-        nodes, files = self.nodes.read()["autograd_nodes"], FilesProbe().read()["open_files"]
-        return InUse(host, self.device.allocated() or 0, nodes, files)
-
-    def room(self, open_files: float | None = None) -> Room:
-        files = None if open_files is None else limits.file_ceiling(open_files)
-        return Room(limits.host_ceilings(), self.device.ceilings(), [files] if files else [])
-
-    def capacity(self, signal: str) -> float | None:
-        room, family = self.room(0), SIGNALS[signal].family
-        if family == "device":
-            return sum(ceiling.capacity for ceiling in room.devices) or None
-        return min((ceiling.capacity for ceiling in (room.files if family == "files" else room.host)), default=None)
+        readers, heap = self._readers, self._heap
+        if heap.task.cost < most_seconds and not heap.fuse.blown:
+            return lambda: (heap.task.run(readers.heap.in_use), readers.device.allocated() or 0)
+        return lambda: (readers.rss.read()["host_anon"], readers.device.allocated() or 0)
 
     def close(self) -> None:
-        for paced in self._probes:
-            self._close(paced)
+        for source in self._sources:
+            with passed_over("closing a probe"):
+                source.probe.close()
 
-    def _find_due(self, batch: int) -> None:
-        self.due = min((paced.due for paced in self._probes if paced.wakes), default=batch + LEAST_GAP)
+    def _read(self, source: _Source) -> Sample:
+        found = source.fuse(source.task.run, source.probe.read) or {}
+        if len(found) < len(source.names):
+            for name in {*source.names} - {*found}:  # Its last value would be drawn for ever.
+                self.latest.pop(name, None)
+        source.names = found.keys()
+        if source.fuse.blown:
+            with passed_over("closing a probe"):
+                source.probe.close()
+        return found
 
-    def _close(self, paced: Paced) -> None:
-        try:
-            paced.probe.close()
-        except Exception as error:
-            alerts.log.debug("closing %s failed", paced.name, exc_info=error)
+    def _is_worth_drawing(self, source: _Source, step: int) -> bool:
+        if source.is_main or source.read_at < 0:
+            return source.is_drawn or source.rate is None
+        if not (source.is_drawn and source.rate):
+            return False
+        age, is_rising = step - source.read_at, source.rate.is_rising(step)
+        if source.task.cost < CHEAP_SECONDS:
+            return is_rising or age >= _REDRAW_STEPS
+        # A stale point bends a growing curve, but less so the longer the curve is.
+        return is_rising and source is self._heap and age >= max(_REDRAW_STEPS, step / _READS_PER_AGE / 2)
+
+    def _affordable_gap(self, source: _Source, is_rising: bool) -> float:
+        budget = self._scheduler.budget
+        share = budget.rising_share if is_rising else budget.probe_share
+        return self._scheduler.steps_to_pay(source.task.cost, budget.threshold_share if source.has_threshold else share)
+
+    def _next_read(self, source: _Source) -> int:
+        clock, last = self._scheduler.clock, source.read_at
+        if last < 0 or source.fuse.blown:
+            return NEVER
+        is_rising = source.rate is not None and source.rate.is_rising(clock.step)
+        gap = self._affordable_gap(source, is_rising) if source.rate else _MOST_GAP_STEPS
+        age = last * source.rate.ageing(clock.step) if source.rate and not source.has_threshold else last
+        if source.rate:
+            gap = min(gap, age / _READS_PER_AGE * max(1, source.task.cost / CHEAP_SECONDS))
+            gap = min(gap, max(_RISING_GAP_STEPS, age / _RISING_READS_PER_AGE)) if is_rising else gap
+        if source.has_threshold and gap < 1:
+            return last + 1
+        if not source.has_threshold:
+            gap = max(gap, min(age / _READS_PER_AGE, _OLD_GAP_STEPS, _OLD_GAP_SECONDS / max(clock.step_seconds, 1e-6)))
+        # The nearest powers of two fall on the same steps, so that most steps read nothing.
+        stride = 1 << (int(min(max(gap, _LEAST_GAP_STEPS), _MOST_GAP_STEPS) * 2**0.5).bit_length() - 1)
+        return ((last + stride // 2) // stride + 1) * stride

@@ -1,116 +1,81 @@
-"""When the next census is due: soon while something is new, ever later while nothing is, and within a budget."""
+"""The one scheduler: every task with its expected cost and the step at which it is due, and the one budget.
+
+Recurring tasks are spaced so that each takes a fixed share of the step time. Searches are paid from an account that the
+run earns as it goes, and that may be overdrawn in proportion to the harm at stake.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
-from leakguard.judge.trend import Trend
-from leakguard.model.evidence import Situation
-from leakguard.probes.clock import Clock
+from leakguard.model.sample import MIB
+from leakguard.probes.clock import NEVER, Clock
 
-FIRST_GAP = 8
-_FIRST_CREDIT_SECONDS = 8.0  # enough for the longest search on a slow machine
-_CREDIT_SECONDS = 3.0  # the most that diagnosis saves up after that, from its share of the run's time
-_EARNED_SHARE = 0.012
-_IDLE_SHARE = 0.003  # what censuses cost once the gaps between them have stopped growing
-_EPOCH_CENSUSES = _STAIR_CENSUSES = 6
-_EPOCHS_TO_SETTLE = 3
-_SETTLED_STEPS = 100
-_EAGER_CENSUSES = 24
-_LEAST_SPURT = 64  # steps
-_EXACT = ("host_heap", "device_allocated", "python_blocks")
-_LAGGING = ("host_anon", "host_rss")  # they show the heap's growth only once its free space is used up
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-class Schedule:
-    def __init__(self, clock: Clock) -> None:
-        self.censuses = 0
-        self.last_census, self.next_census = -1, 0
-        self.fastest: dict[str, float] = {}
-        """By signal, the rate at which it last counted as new growth."""
-        self.hurry_until = -1
-        self._clock = clock
-        self._gap = float(FIRST_GAP)
-        self._epoch_censuses = self._stair_censuses = 0
-        self._news_at = 0
-        self._spurts: dict[str, float] = {}
-        self._credit, self._credited_at = _FIRST_CREDIT_SECONDS, clock.now
+@dataclass(frozen=True)
+class Budget:
+    """A `_share` is a part of the run's time."""
 
-    @property
-    def can_pay(self) -> bool:
-        earned = _EARNED_SHARE * (self._clock.now - self._credited_at)
-        self._credit = max(self._credit, min(_CREDIT_SECONDS, self._credit + earned))
-        self._credited_at = self._clock.now
-        return self._credit > 0 or self._clock.step <= self.hurry_until
+    probe_share: float = 0.0002  # Each probe gets this in a calm run.
+    rising_share: float = 0.003  # It gets this while memory rises, to tell a leak from fragmentation.
+    threshold_share: float = 0.006  # It gets this if the user has set a threshold on it.
+    mitigation_share: float = 0.008  # A finding's quick passes get this, and so do its thorough ones.
+    search_share: float = 0.008
+    opening_seconds: float = 0.6  # This pays for the first few snapshots of a usual program.
+    least_harm_bytes: float = MIB  # Less harm than this buys no overdraft.
+    harm_bytes_per_second: float = MIB / 2
+    most_overdraft_seconds: float = 8  # The longest search takes this on a slow machine.
+    least_step_seconds: float = 0.008  # Faster steps are paced as if they took this long, or they would go unread.
 
-    @property
-    def is_stale(self) -> bool:
-        """Whether the last census is too old to be worth its memory. The next stair may be an epoch away."""
-        return (
-            self.censuses > 0
-            and not self.follows_stairs
-            and self._clock.step > self.last_census + max(200, 2 * self._gap)
-        )
 
-    @property
-    def follows_stairs(self) -> bool:
-        return 0 < self._stair_censuses < _STAIR_CENSUSES
+@dataclass(eq=False)
+class Task:
+    due: int = NEVER
+    cost: float = 0.0  # This is the lesser of its last two costs in CPU seconds, since one slow run is a hiccup.
+    last_cost: float = 0.0
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether censuses have long found only the known holders."""
-        return self.last_census - self._news_at > _SETTLED_STEPS
+    def took(self, seconds: float) -> None:
+        self.cost, self.last_cost = min(seconds, self.last_cost), seconds
 
-    def pay(self, seconds: float) -> None:
-        self._credit -= seconds
+    def run(self, work: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        started = time.thread_time()
+        result = work(*args, **kwargs)
+        self.took(time.thread_time() - started)
+        return result
 
-    def soon(self, steps: int = FIRST_GAP) -> None:
-        self._gap = FIRST_GAP
-        self.next_census = min(self.next_census, max(self._clock.step, self.last_census + steps))
 
-    def note_growth(self, trends: Mapping[str, Trend], now: Situation, is_explained: bool) -> None:
-        """New growth brings the next census forward, whatever is known about the old."""
-        for signal, trend in trends.items():
-            if trend.rate > 2 * self.fastest.get(signal, 0):
-                self.fastest[signal] = trend.rate
-                if not (is_explained and signal in _LAGGING):
-                    self.soon()
-            # A long trend is slow to show a second leak that has joined the first.
-            if self.is_settled and signal in _EXACT and self._clock.step - self.last_census >= _LEAST_SPURT:
-                lately = now.rate(signal, self.last_census)
-                if lately > 2 * max(self.fastest[signal], self._spurts.get(signal, 0)):
-                    self._spurts[signal], self._news_at = lately, self._clock.step
-                    self.soon()
+class Scheduler:
+    def __init__(self, clock: Clock, budget: Budget) -> None:
+        self.clock, self.budget = clock, budget
+        self._tasks: list[Task] = []
+        self._spent, self._began = 0.0, clock.now
 
-    def census_is_due(self, trends: Mapping[str, Trend], stair: int) -> bool:
-        step = self._clock.step
-        if step <= self.hurry_until:
-            return step > self.last_census
-        if stair > self.last_census and self._stair_censuses < _STAIR_CENSUSES and self.can_pay:
-            self._stair_censuses += 1
-            return True
-        if not trends or step >= self.next_census:
-            return bool(trends)
-        if self._clock.epoch_ends(self._news_at, self.last_census) >= _EPOCHS_TO_SETTLE:
-            return False
-        # Growth by epochs shows only between censuses on either side of an epoch's end.
-        crossed = step >= self.last_census + FIRST_GAP and self._clock.epoch_ends(self.last_census, step) > 0
-        self._epoch_censuses += crossed
-        return crossed and self._epoch_censuses <= _EPOCH_CENSUSES
+    def task(self, due: int = NEVER) -> Task:
+        self._tasks.append(Task(due))
+        return self._tasks[-1]
 
-    def took_census(self, seconds: float, unconfirmed: bool, nothing_new: bool) -> None:
-        """`unconfirmed`: something has grown once, and the next census will tell whether it goes on.
+    def next_due(self) -> int:
+        return min([task.due for task in self._tasks])
 
-        `nothing_new`: the holders are those already known, and they account for the growth.
-        """
-        self.censuses += 1
-        self.last_census = step = self._clock.step
-        if unconfirmed or not nothing_new:
-            self._news_at = step
-        if unconfirmed:
-            self._gap = FIRST_GAP if self.censuses < _EAGER_CENSUSES else max(FIRST_GAP, self._gap / 2)
-        longest = max(_SETTLED_STEPS, self._clock.steps_to_pay(seconds, _IDLE_SHARE, least_step=1e-4))
-        if self.is_settled:  # also when a noisy signal has just looked like new growth
-            self._gap = min(step - self._news_at, longest)
-        self.next_census = step + int(self._gap)
-        self._gap = min(self._gap * 1.5, longest)
+    def steps_to_pay(self, seconds: float, share: float) -> float:
+        """The steps over which work that takes `seconds` comes to `share` of the time."""
+        return seconds / (share * max(self.clock.step_seconds, self.budget.least_step_seconds))
+
+    def can_pay(self, seconds: float, harm: float = 0) -> bool:
+        budget = self.budget
+        overdraft = min(budget.most_overdraft_seconds, harm / budget.harm_bytes_per_second)
+        earned = budget.opening_seconds + budget.search_share * (self.clock.now - self._began)
+        return self._spent + seconds <= earned + (overdraft if harm >= budget.least_harm_bytes else 0)
+
+    def charge(self, seconds: float) -> None:
+        self._spent += seconds
+
+    def forgive(self) -> None:
+        """A finding has been worth what it cost, and the next leak must not pay for it."""
+        self._spent, self._began = 0.0, self.clock.now

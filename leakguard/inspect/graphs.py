@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +11,13 @@ import torch
 
 from leakguard import torch_private
 from leakguard.inspect.heap import sizes
-from leakguard.inspect.heap.census import STORED, Census, bytes_in
-from leakguard.inspect.heap.roots import Path, Root
+from leakguard.inspect.heap.census import Census
+from leakguard.inspect.heap.roots import Root
+from leakguard.inspect.source.cycles import ctx_sites
 from leakguard.inspect.usercode import class_attribute
+from leakguard.model.holder import STORED, CtxState, Graph, Layer, bytes_in
+from leakguard.model.path import Path
+from leakguard.model.sample import HOST
 from leakguard.probes import graph
 from leakguard.probes.clock import Clock
 
@@ -23,62 +26,14 @@ _STATE = (torch.Tensor, np.ndarray, list, tuple, dict, SimpleNamespace)
 _WRITES_IN_PLACE = ("Copy", "IndexPut", "IndexCopy", "IndexAdd", "MaskedScatter")
 
 
-@dataclass(frozen=True)
-class CtxState:
-    """A Function that keeps tensors as a plain attribute."""
-
-    function: type
-    attribute: str
-    size: float
-
-
-@dataclass(frozen=True)
-class Layer:
-    """The nodes of one step, and what they keep."""
-
-    nodes: float
-    size: dict[str, float]
-    ctx: CtxState | None
-
-    def scaled(self, factor: float) -> Layer:
-        return Layer(self.nodes * factor, {place: size * factor for place, size in self.size.items()}, self.ctx)
-
-    def with_nodes(self, nodes: float) -> Layer:
-        host = self.size.get(sizes.HOST, 0) + sizes.NODE_BYTES * (nodes - self.nodes)
-        return Layer(nodes, {**self.size, sizes.HOST: host}, self.ctx)
-
-
-@dataclass(frozen=True)
-class GraphView:
-    head: graph.Witness
-    own: Layer
-    """Made in the same step as the heads."""
-    link: Layer | None
-    """Per step, what the heads keep of earlier steps, if they reach two steps back or more."""
-    spent: bool
-    """A backward pass has freed some of it."""
-    whole: bool
-    exact: bool
-    """Whether its sizes can be trusted: it was walked whole, and every node shows what it saves."""
-    numbers: frozenset[int]
-    landings: frozenset[int]
-    """The nodes through which one step's graph hangs on an earlier one's."""
-    own_landings: frozenset[int]
-    """Those that look like earlier values of the holder itself: it carries the chain, and does not just hang on it."""
-
-    @property
-    def written_in_place(self) -> bool:
-        return self.head.name.rpartition("::")[2].startswith(_WRITES_IN_PLACE)
-
-
 def allowance() -> int:
     """A share of the touches that are left, so that there are always some for the next look."""
     return max(16, min(300, (graph.touches_left() - _KEPT_FOR_PROOFS) // 4))
 
 
-def view(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> GraphView | None:
-    """`counted` are the storages that variables hold, and that a graph therefore adds nothing to."""
-    hops: dict[int, int] = {}  # by node number: the step boundaries crossed to get there
+def behind(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> tuple[Graph, graph.NodeRef] | None:
+    """The graph and its newest node. `counted` are the storages that variables hold, to which a graph adds nothing."""
+    hops: dict[int, int] = {}  # Each node's number gives the step boundaries crossed to get there.
 
     def within_reach(visit: graph.Visit) -> bool:
         above = visit.parent_number
@@ -98,10 +53,12 @@ def view(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> Gr
         steps = {clock.step_of(visit.number) for visit in layers[1]}
         period = max(1, clock.step_of(head.number) - max(steps))
         link = _layer(layers[1], counted).scaled(1 / (len(steps) * period))
-        if walk.cut_short:  # only a graph the size of a whole step's gets there
-            link = link.with_nodes(max(link.nodes, clock.nodes_per_step() / period))
-    return GraphView(
-        head=head.witness(),
+        if walk.cut_short:  # Only a graph the size of a whole step's gets there.
+            unseen = max(0, clock.nodes_per_step() / period - link.nodes)
+            link = Layer(link.nodes + unseen, link.size | {HOST: link.size[HOST] + sizes.NODE_BYTES * unseen}, link.ctx)
+    found = Graph(
+        head=head.number,
+        written_in_place=head.node.name().rpartition("::")[2].startswith(_WRITES_IN_PLACE),
         own=_layer(layers[0], counted),
         link=link,
         spent=any(visit.saved()[0] for visit in walk.visits),
@@ -111,10 +68,11 @@ def view(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> Gr
         landings=frozenset(visit.number for visit in landings),
         own_landings=frozenset(visit.number for visit in landings if visit.node.name() in names),
     )
+    return found, head.ref()
 
 
 def _layer(visits: list[graph.Visit], counted: set[int]) -> Layer:
-    size: dict[str, float] = defaultdict(float, {sizes.HOST: sizes.NODE_BYTES * len(visits)})
+    size: dict[str, float] = defaultdict(float, {HOST: sizes.NODE_BYTES * len(visits)})
     seen, ctx = set(counted), None
     for visit in visits:
         for block in (block for tensor in visit.saved()[1] for block in sizes.blocks(tensor)):
@@ -136,9 +94,12 @@ def _is_state(cls: type) -> bool:
 def _ctx_attributes(ctx: torch_private.Node, seen: set[int]) -> list[tuple[CtxState, dict[str, float]]]:
     """Tensors and arrays that a ctx holds directly or in containers; any other object is someone else's."""
     values = {n: v for n, v in vars(ctx).items() if _is_state(type(v)) and isinstance(n, str)}
-    census = Census(seconds=0.02)
+    census = Census()
     census.storages = seen
     census.count(Root(Path(name), [value]) for name, value in values.items())
     function = torch_private.function_class(type(ctx))
-    tallies = {name: census.branches[Path(name)].total for name in values}
-    return [(CtxState(function, name, tally[STORED]), tally) for name, tally in tallies.items() if tally[STORED]]
+    tallies = {
+        path.root: each.total for path, each in census.branches.items() if not each.parent and each.total[STORED]
+    }
+    sites = {name: next(iter(ctx_sites(function, name)), None) for name in tallies}
+    return [(CtxState(function.__name__, name, each[STORED], sites[name]), each) for name, each in tallies.items()]

@@ -1,27 +1,25 @@
-"""Compares each census with the last, and keeps the suspects up to date."""
+"""Compares each census with the last, and keeps the holders that have grown up to date."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from leakguard.inspect import graphs
-from leakguard.inspect.graphs import Layer
-from leakguard.inspect.heap import sizes
-from leakguard.inspect.heap.census import GRAPHS, Branch, Census, bytes_in
-from leakguard.inspect.heap.edges import ITEMS
-from leakguard.inspect.heap.roots import UNREACHED, Path
-from leakguard.model.holder import Point, Shape, Suspect
+from leakguard.inspect.heap.census import Branch, Census
+from leakguard.inspect.heap.sizes import NODE_BYTES
+from leakguard.model.holder import GRAPHS, Graph, Holder, Layer, Point, Shape, bytes_in
+from leakguard.model.path import ITEMS, UNREACHED, Path
 from leakguard.probes import graph
 from leakguard.probes.clock import Clock
 
-_MOST_SUSPECTS = 200
-_MOST_HEADS = 32
-_MOST_VIEWS = 12
-_TO_FIND_CYCLES = 3  # censuses
+Key = tuple[Path, bool]
+
+_MOST_HOLDERS, _MOST_POINTS, _MOST_HEADS, _MOST_WALKS = 200, 16, 32, 12
+_CENSUSES_TO_FIND_CYCLES = 3
 _LEAST_BYTES_PER_STEP = 128
 
 
@@ -43,163 +41,187 @@ class _Seen(NamedTuple):
         return Point(self.step, self.items if shape is Shape.MORE else _size(total), total, self.capacity)
 
 
-class Docket:
+class GrowthTracker:
     def __init__(self, clock: Clock) -> None:
-        self.suspects: dict[tuple[Path, bool], Suspect] = {}
-        """By path, and whether it is the path's graph that grows."""
+        self.holders: dict[Key, Holder] = {}
+        self.origins: dict[Key, graph.NodeRef] = {}  # Each is an early node of a holder's graphs.
         self._clock = clock
         self._last: dict[Path, _Seen] = {}
-        self._heads: dict[Path, tuple[int, graph.Witness]] = {}
-        self._views_left = self._wide_updates = 0
+        self._heads: dict[Path, tuple[int, graph.NodeRef]] = {}
+        self._walks_left = self._wide_censuses = 0
 
-    def update(self, census: Census, with_unreached: bool) -> list[Suspect]:
-        """Returns the new suspects."""
-        known = set(self.suspects)
-        self._views_left = _MOST_VIEWS
-        self._wide_updates += with_unreached
-        for suspect in self.suspects.values():
-            if suspect.shape is not Shape.CHAIN and (with_unreached or not suspect.unreached):
-                self._follow_up(suspect, census)
+    def update(self, census: Census, wide: bool) -> None:
+        self._walks_left = _MOST_WALKS
+        self._wide_censuses += wide
+        for key, holder in list(self.holders.items()):
+            if wide or not holder.unreached:
+                self._follow_up(key, census)
         covered = self._open_new(census)
-        for suspect in sorted(self.suspects.values(), key=lambda each: -each.rate(GRAPHS)):
-            self._look_behind(suspect, census)
+        for holder in sorted(self.holders.values(), key=lambda each: -each.rate(GRAPHS)):
+            self._look_behind(holder, census)
         self._look_for_chains(census, covered)
-        kept = {} if with_unreached else {path: was for path, was in self._last.items() if path.scope == UNREACHED}
-        step = self._clock.step
-        self._last = kept | {path: _Seen.of(branch, step) for path, branch in census.branches.items()}
-        if len(self.suspects) > _MOST_SUSPECTS:
-            ranked = sorted(self.suspects.items(), key=lambda entry: (-entry[1].rises, -entry[1].bytes_per_step))
-            self.suspects = dict(ranked[: _MOST_SUSPECTS // 2])
-        return [suspect for key, suspect in self.suspects.items() if key not in known]
+        kept = {} if wide else {path: was for path, was in self._last.items() if path.scope == UNREACHED}
+        self._last = kept | {path: _Seen.of(branch, self._clock.step) for path, branch in census.branches.items()}
+        if len(self.holders) > _MOST_HOLDERS:
+            ranked = sorted(self.holders.values(), key=lambda each: (-each.rises, -each.bytes_per_step))
+            self._keep_only(ranked[: _MOST_HOLDERS // 2])
 
-    def forget_census(self) -> None:
-        self._last, self._heads = {}, {}
+    def change(self, key: Key, **fields: Any) -> None:
+        if key in self.holders:
+            self.holders[key] = replace(self.holders[key], **fields)
 
-    def growing(self) -> Iterator[Suspect]:
-        """Those that have grown, less any whose growth an enclosing one already counts."""
-        alive = {key: each for key, each in self.suspects.items() if each.value_rate > 0 and each.evenness > 0}
-        for suspect in alive.values():
-            outer = (alive.get((path, False)) for path in suspect.path.ancestors())
-            if not any(each is not None and each.established and each.evenness > 0.3 for each in outer):
-                yield suspect
+    def current(self) -> tuple[Holder, ...]:
+        for key, origin in self.origins.items():
+            if origin.alive() != self.holders[key].origin_is_alive:
+                self.change(key, origin_is_alive=origin.alive())
+        return tuple(self.holders.values())
 
-    def _point(self, branch: Branch, shape: Shape) -> Point:
-        return _Seen.of(branch, self._clock.step).point(shape)
+    def rest(self) -> None:
+        """Forget all but which holders are emptied now and then."""
+        self._last, self._heads, self._wide_censuses = {}, {}, 0
+        self._keep_only([holder for holder in self.holders.values() if holder.emptied])
 
-    def _follow_up(self, suspect: Suspect, census: Census) -> None:
-        suspect.in_scope = suspect.unreached or suspect.path.upto(0) in census.branches
-        if branch := census.branches.get(suspect.path):
-            suspect.add(self._point(branch, suspect.shape))
-        elif suspect.in_scope and census.finished:
-            suspect.add(Point(self._clock.step, 0, {}))
+    def _keep_only(self, holders: list[Holder]) -> None:
+        self.holders = {holder.key: holder for holder in holders}
+        self.origins = {key: origin for key, origin in self.origins.items() if key in self.holders}
+
+    def _add(self, key: Key, point: Point) -> None:
+        """A holder that has lost half of what it had gained has been emptied."""
+        holder = self.holders[key]
+        points, last = list(holder.points), holder.latest
+        if point.step == last.step:
+            if point.value >= last.value:
+                return
+            points = points[:-1] or points
+        if point.value < last.value - holder.gained / 2:
+            self._restart(key, point)
+            return
+        if len(points) >= _MOST_POINTS:
+            del points[1 : -_MOST_POINTS // 2 : 2]
+        self.change(key, points=(*points, point), rises=holder.rises + (point.value > last.value))
+
+    def _restart(self, key: Key, point: Point) -> None:
+        holder = self.holders[key]
+        swing = min(point.value, holder.points[0].value), holder.latest.value
+        emptied = max(swing, holder.emptied or swing, key=lambda each: each[1] - each[0])
+        self.origins.pop(key, None)
+        self.change(key, points=(point,), rises=0, emptied=emptied, spent_at=None, origin_is_alive=False)
+
+    def _note_graph(self, key: Key, found: Graph, per_step: Layer, origin: graph.NodeRef) -> None:
+        self.origins.setdefault(key, origin)
+        self.change(key, graph=found, graph_per_step=per_step)
+        if found.spent and self.holders[key].spent_at is None:
+            self.change(key, spent=True, spent_at=self.holders[key].latest.value)
+
+    def _follow_up(self, key: Key, census: Census) -> None:
+        holder, gone = self.holders[key], Point(self._clock.step, 0, {})
+        self.change(key, in_scope=(in_scope := holder.unreached or holder.path.upto(0) in census.branches))
+        if holder.shape is Shape.CHAIN:
+            if in_scope and key in self.origins and not self.origins[key].alive():
+                self._restart(key, gone)
+        elif branch := census.branches.get(holder.path):
+            self._add(key, _Seen.of(branch, gone.step).point(holder.shape))
+        elif in_scope and census.finished:
+            self._add(key, gone)
 
     def _open_new(self, census: Census) -> set[Branch]:
-        """Open a suspect at the top of each stretch of growth. Returns the branches at or under one."""
+        """Open a holder at the top of each stretch of growth. Returns the branches at or under one."""
         covered: set[Branch] = set()
         for path, branch in census.branches.items():
             if branch.parent in covered:
                 covered.add(branch)
-            elif shape := self._growth_of(branch, census):
+            elif path in self._last and (shape := self._growth_of(branch, census)):
                 covered.add(branch)
-                known = self.suspects.get((path, False))
+                known = self.holders.get((path, False))
                 if known is None or (known.shape is Shape.BIGGER and shape is Shape.MORE):
-                    points = [self._last[path].point(shape), self._point(branch, shape)]
-                    self.suspects[path, False] = Suspect(path, shape, points[0].step, points)
+                    points = self._last[path].point(shape), _Seen.of(branch, self._clock.step).point(shape)
+                    self.holders[path, False] = Holder(path, shape, points)
         return covered
 
     def _growth_of(self, branch: Branch, census: Census) -> Shape | None:
-        if branch.path not in self._last:
-            return None
-        step, items, size, *_ = self._last[branch.path]
-        if branch.items > items + 0.5 and branch.path.labels[-1:] != (".base",):
+        path, before = branch.path, self._last[branch.path]
+        if round(branch.items - before.items) > 0 and path.labels[-1:] != (".base",):
             return Shape.MORE
-        grown = _size(branch.own) - size
-        path = branch.path
-        if entries := census.branches.get(Path(path.root, path.scope, (*path.labels, ITEMS))):
+        grown = _size(branch.own) - before.own_size
+        if entries := census.branches.get(path._replace(labels=(*path.labels, ITEMS))):
             if entries.items > self._last.get(entries.path, _Seen()).items:
-                return None  # a container's own table grows with its entries
-        elif base := census.branches.get(Path(path.root, path.scope, (*path.labels, ".base"))):
+                return None  # A container's own table grows with its entries.
+        elif base := census.branches.get(path._replace(labels=(*path.labels, ".base"))):
             grown += _size(base.own) - self._last.get(base.path, _Seen()).own_size
-        return Shape.BIGGER if grown > _LEAST_BYTES_PER_STEP * (self._clock.step - step) else None
+        return Shape.BIGGER if grown > _LEAST_BYTES_PER_STEP * (self._clock.step - before.step) else None
 
-    def _look_behind(self, suspect: Suspect, census: Census) -> None:
+    def _look_behind(self, holder: Holder, census: Census) -> None:
         """Measure the graphs that a container gains in a step, from its newest entries."""
-        rate = suspect.rate(GRAPHS)
-        settled = suspect.graph is not None and suspect.traces and suspect.created_at is not None
-        if rate <= 0 or settled or suspect.latest.step != self._clock.step or self._views_left <= 0:
+        rate = holder.rate(GRAPHS)
+        if rate <= 0 or _is_known(holder) or holder.latest.step != self._clock.step or self._walks_left <= 0:
             return
-        holders = [branch for branch in census.below(suspect.path) if branch.heads and branch.own[GRAPHS] > 1][:4]
-        each = math.ceil(rate / max(1, len(holders)) - 0.1) or 1
-        heads = [head for branch in holders for head in branch.heads[-each:]]
-        if view := self._view(heads, census.storages if suspect.unreached else census.reached_storages):
-            layer = view.own.scaled(rate / len(heads))
-            made = self._clock.nodes_per_step()
-            if made and (layer.nodes > made or not view.whole):
+        branches = [branch for branch in census.below(holder.path) if branch.heads and branch.own[GRAPHS] > 1][:4]
+        each = math.ceil(round(rate / max(1, len(branches)), 1)) or 1
+        heads = [head for branch in branches for head in branch.heads[-each:]]
+        if walked := self._walk(heads, census.storages if holder.unreached else census.reached_storages):
+            found, head = walked
+            layer, made = found.own.scaled(rate / len(heads)), self._clock.nodes_per_step()
+            if made and (layer.nodes > made or not found.whole):
                 layer = layer.scaled(made * min(1, rate) / layer.nodes)
-            suspect.note_graph(view, layer, view.head)
+            self._note_graph(holder.key, found, layer, head)
 
     def _look_for_chains(self, census: Census, covered: set[Branch]) -> None:
+        """A tensor may head a chain if the node that headed it at the last census is still alive."""
         branches = [b for b in census.branches.values() if b.heads and b not in covered and b.path.scope != UNREACHED]
-        branches.sort(key=lambda branch: (branch.path, True) not in self.suspects)
+        branches.sort(key=lambda branch: (branch.path, True) not in self.holders)
         earlier, self._heads = self._heads, {}
         for branch in branches[:_MOST_HEADS]:
             for head in graph.heads_of(branch.heads[-1:], 1):
-                self._heads[branch.path] = self._clock.step, head.witness()
-                if branch.path in earlier:
-                    self._compare_heads(branch, *earlier[branch.path], head.number, census)
-        for suspect in self.suspects.values():
-            if suspect.shape is Shape.CHAIN:
-                suspect.in_scope = suspect.path.upto(0) in census.branches
-                if suspect.in_scope and suspect.origin is not None and not suspect.origin.alive():
-                    suspect.restart(Point(self._clock.step, 0, {}))
+                self._heads[branch.path] = self._clock.step, head.ref()
+                then, old = earlier.get(branch.path, self._heads[branch.path])
+                if old.alive() and then < self._clock.step:
+                    self._compare_heads(branch, then, old, head.number, census)
 
-    def _compare_heads(self, branch: Branch, then: int, old: graph.Witness, number: int, census: Census) -> None:
-        step, suspect = self._clock.step, self.suspects.get((branch.path, True))
-        if not old.alive() or step == then:
-            return
-        if suspect is not None:
-            suspect.note_chain_from(then)
+    def _compare_heads(self, branch: Branch, then: int, old: graph.NodeRef, number: int, census: Census) -> None:
+        """A chain is measured in steps, since a pause between two of its links is part of its period."""
+        step, key, start = self._clock.step, (branch.path, True), (Point(then, 0, {}),)
+        if key not in self.origins:  # If the chain was cut, perhaps long before, a new one counts from here.
+            self.change(key, points=start)
+        holder = self.holders.get(key)
         if number == old.number:
-            if suspect is not None:
-                suspect.add(suspect.latest._replace(step=step))
+            if holder is not None:
+                self._add(key, holder.latest._replace(step=step))
             return
-        settled = suspect is not None and suspect.traces and suspect.created_at and suspect.outlives_backward
-        view = None if settled else self._view(branch.heads, census.reached_storages)
-        if suspect is not None and (view is None or not (view.whole or view.link)):
-            suspect.add(Point(step, step - suspect.since, {}))  # a walk with fewer touches left has nothing to add
-            suspect.origin = suspect.origin or old
-            return
-        if view is None or (link := view.link or self._unseen_link(view, old, then)) is None:
-            return
-        if suspect is None:
-            suspect = self.suspects[branch.path, True] = Suspect(
-                branch.path, Shape.CHAIN, then, [Point(then, 0, {})], 0
-            )
-        # A chain is measured in steps: a pause between two of its links is part of its period.
-        suspect.add(Point(step, step - suspect.since, {}))
-        suspect.note_graph(view, link, old)
+        is_settled = holder is not None and _is_known(holder) and holder.outlives_backward
+        walked = None if is_settled else self._walk(branch.heads, census.reached_storages)
+        if holder is not None and (walked is None or not (walked[0].whole or walked[0].link)):
+            self._add(key, Point(step, step - holder.since, {}))  # A walk with fewer touches left adds nothing.
+            self.origins.setdefault(key, old)
+        elif walked and (link := walked[0].link or self._unseen_link(walked[0], old, then)):
+            holder = self.holders.setdefault(key, Holder(branch.path, Shape.CHAIN, start, rises=0))
+            self._add(key, Point(step, step - holder.since, {}))
+            self._note_graph(key, walked[0], link, old)
 
-    def _unseen_link(self, view: graphs.GraphView, old: graph.Witness, then: int) -> Layer | None:
+    def _unseen_link(self, found: Graph, old: graph.NodeRef, then: int) -> Layer | None:
         """A step's share of a chain whose links the walk did not get to, by the numbers of the two heads."""
-        number = view.head.number
-        if number < old.number or (view.whole and old.number not in view.numbers):
+        if found.head < old.number or (found.whole and old.number not in found.numbers):
             return None
         # A device's backward thread numbers its nodes by itself, so they seem older than they can be.
-        foreign = self._clock.step_of(number) <= then
-        if not (foreign or (not view.whole and self._nothing_else_keeps_graphs())):
+        is_foreign = self._clock.step_of(found.head) <= then
+        if not (is_foreign or (not found.whole and self._nothing_else_keeps_graphs())):
             return None
-        return view.own.scaled((number - old.number) / (self._clock.step - then) / view.own.nodes)
+        return found.own.scaled((found.head - old.number) / (self._clock.step - then) / found.own.nodes)
 
     def _nothing_else_keeps_graphs(self) -> bool:
         """Then a holder's earlier graph can be alive only because its present one, too deep to walk, hangs on it."""
-        others = (each for each in self.growing() if each.shape is not Shape.CHAIN)
-        kept = any(each.profile and each.profile.cycle if each.unreached else each.keeps_graphs for each in others)
-        return self._wide_updates > _TO_FIND_CYCLES and not kept
+        others = (each for each in self.holders.values() if each.gained > 0 and each.shape is not Shape.CHAIN)
+        kept = any(each.cycle if each.unreached else each.keeps_graphs for each in others)
+        return self._wide_censuses > _CENSUSES_TO_FIND_CYCLES and not kept
 
-    def _view(self, heads: list[torch.Tensor], counted: set[int]) -> graphs.GraphView | None:
-        self._views_left -= 1
-        return graphs.view(heads, self._clock, counted) if self._views_left >= 0 else None
+    def _walk(self, heads: list[torch.Tensor], counted: set[int]) -> tuple[Graph, graph.NodeRef] | None:
+        self._walks_left -= 1
+        return graphs.behind(heads, self._clock, counted) if self._walks_left >= 0 else None
+
+
+def _is_known(holder: Holder) -> bool:
+    """Whether another walk of its graph would only use up touches."""
+    return bool(holder.graph and holder.traces and holder.created_at)
 
 
 def _size(tally: dict[str, float]) -> float:
-    return sum(bytes_in(tally).values()) + sizes.NODE_BYTES * tally.get(GRAPHS, 0)
+    return sum(bytes_in(tally).values()) + NODE_BYTES * tally.get(GRAPHS, 0)

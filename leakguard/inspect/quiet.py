@@ -43,7 +43,7 @@ def tracked_objects(generation: int) -> list[Any]:
     with collector_off():
         found = list(chain(filter(None, fill), wanted, filter(None, empty)))
     # The result is itself among the newest objects, and as a cycle it would keep all the others alive.
-    found[-8:] = [thing for thing in found[-8:] if thing is not found]
+    found[-8:] = compress(found[-8:], map(operator.is_not, found[-8:], repeat(found)))
     return found
 
 

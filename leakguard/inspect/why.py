@@ -6,9 +6,10 @@ import sys
 from dataclasses import dataclass
 
 from leakguard.inspect.heap.frames import scope_name, variables
-from leakguard.inspect.heap.roots import Path, Root, Roots
+from leakguard.inspect.heap.roots import Root, Roots
 from leakguard.inspect.heap.routes import Search
 from leakguard.inspect.quiet import hands_off
+from leakguard.model.path import Path
 from leakguard.wording import plain
 
 _SECONDS = 10.0

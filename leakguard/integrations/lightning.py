@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, Setting
+from leakguard.engine.guard import Guard, RunInfo
 from leakguard.errors import LeakError
 from leakguard.fuse import Fuse
 from leakguard.inspect.usercode import adopt_package
@@ -138,7 +138,7 @@ class LeakGuard(_EitherCallback):
         if not self._in_fit:
             self._evaluation_step(trainer)
         elif self._guard is not None and not trainer.sanity_checking:
-            self._guard.side_step("validation")
+            self._guard.side_step()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._in_fit:
@@ -192,7 +192,7 @@ class LeakGuard(_EitherCallback):
             return
         adopt_package(type(trainer.lightning_module).__module__)
         fitting = phase == "train"
-        setting = Setting(
+        setting = RunInfo(
             destination=lambda: self._destination(trainer),
             named=lambda: adapter.named(trainer),
             phase=phase,
@@ -205,7 +205,6 @@ class LeakGuard(_EitherCallback):
         guard_begins(self._book)
         self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
-            self._guard.listen()
             self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
 
     def _destination(self, trainer: Any) -> Destination:
@@ -213,8 +212,7 @@ class LeakGuard(_EitherCallback):
 
     def _set_epoch(self, batches: float | None) -> None:
         if self._guard is not None:
-            self._guard.clock.end_epoch()
-            self._guard.clock.epoch_length = int(batches) if batches and math.isfinite(batches) else None
+            self._guard.clock.end_epoch(int(batches) if batches and math.isfinite(batches) else None)
 
     def _end(self, axis: int | None) -> None:
         guard, self._guard = self._guard, None

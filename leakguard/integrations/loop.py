@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import torch
 
 from leakguard import alerts
 from leakguard.config import LOG_EVERY, Config, ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, Setting
+from leakguard.engine.guard import Guard, RunInfo
 from leakguard.errors import ConfigError
 from leakguard.fuse import Fuse
 from leakguard.inspect.heap.roots import Named
@@ -36,7 +37,8 @@ class Watch:
         self._destination, self._named = destination, named
         self._book: dict[str, Finding] = {}
         self._guard: Guard | None = None
-        self._began = False
+        self._began, self._beginning = False, {"token": True}
+        self._step: Callable[[], None] | None = None
         self._steps = self._passes_before = 0
         self._every = config.log_every or LOG_EVERY
 
@@ -51,17 +53,15 @@ class Watch:
 
     def step(self) -> None:
         """Call once after each batch. Raises `LeakError` if the action says so."""
-        if not self._began:
+        if not self._began and self._beginning.pop("token", False):  # Other threads do not wait for the first.
             self._begin()
-        if self._guard is not None:
+        if self._step is not None:
             self._step()
 
     def end_epoch(self) -> None:
         """Optional. Growth that outlives epochs is reported sooner, and state that each epoch empties is not."""
         if self._guard is not None and not self._guard.closed:
-            clock = self._guard.clock
-            clock.epoch_length = clock.step - clock.epoch_began or clock.epoch_length
-            clock.end_epoch()
+            self._guard.clock.end_epoch(0)
             self._guard.side_phase_begins()
 
     def close(self) -> None:
@@ -89,17 +89,16 @@ class Watch:
             guard_ends(self._book)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_step"}
-        return state | {"_guard": None, "_began": False, "_destination": Destination(self._destination.folder)}
+        fresh = {"_guard": None, "_step": None, "_began": False, "_beginning": {"token": True}}
+        return vars(self) | fresh | {"_destination": Destination(self._destination.folder)}
 
     def _begin(self) -> None:
         self._began, self._passes_before = True, backward.passes
         if self.config.enabled:
-            setting = Setting(lambda: self._destination, self._named, first_step=self._steps)
+            setting = RunInfo(lambda: self._destination, self._named, first_step=self._steps)
             guard_begins(self._book)
             self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
         if self._guard is not None:
-            self._guard.listen()
             self._step = torch.compiler.disable(self._end_step)
 
     def _mention_missing_step(self) -> None:

@@ -17,7 +17,7 @@ except ModuleNotFoundError as error:
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, Setting
+from leakguard.engine.guard import Guard, RunInfo
 from leakguard.errors import LeakError
 from leakguard.fuse import Fuse
 from leakguard.inspect.usercode import adopt_package
@@ -72,8 +72,7 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._guard is not None:
-            self._guard.clock.end_epoch()
-            self._guard.clock.epoch_length = _length(kwargs.get("train_dataloader"))
+            self._guard.clock.end_epoch(_length(kwargs.get("train_dataloader")) or None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._guard is not None:
@@ -123,7 +122,7 @@ class LeakGuardCallback(TrainerCallback):
             if not self._evaluating:
                 guard.side_phase_begins()
             self._evaluating, self._at_optimizer_step = True, False
-            guard.side_step("validation")
+            guard.side_step()
         else:
             self._evaluated += 1
             done = guard.clock.step + 1
@@ -151,7 +150,7 @@ class LeakGuardCallback(TrainerCallback):
         config, gatherers = self.config, adapter.gatherers()
         if gatherers and not config.thresholds:
             config = config.model_copy(update={"ignore": (*config.ignore, _GATHERED)})
-        setting = Setting(
+        setting = RunInfo(
             destination=lambda: self._destination(args, trainer),
             named=lambda: adapter.named(trainer) | {_GATHERED: [each() for each in gatherers]},
             phase=phase,
@@ -164,8 +163,6 @@ class LeakGuardCallback(TrainerCallback):
         handoff.guard_begins(self._book)
         self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
         self._guard = Fuse("the guard")(Guard, config, self._book, setting)
-        if self._guard is not None:
-            self._guard.listen()
 
     def _destination(self, args: Any, trainer: Any) -> Destination:
         return adapter.destination(args, trainer)

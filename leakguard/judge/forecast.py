@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from leakguard.judge.trend import FLOORS, Trend, find_trend, floor_rate, is_still_rising
+from leakguard.judge.policy import POLICY
+from leakguard.judge.run import Run
+from leakguard.judge.trend import Trend, find_trend
 from leakguard.model.sample import BYTES_PER_BLOCK, Room
-from leakguard.model.series import Series
 
 _HOST, _WORKERS = "host", "workers"
 
@@ -16,27 +17,22 @@ _HOST, _WORKERS = "host", "workers"
 class Forecast:
     steps: int
     limit: str
-    signal: str
-    """The one that fills that limit."""
+    signal: str  # This is the signal that fills the limit.
 
 
-def still_rising(trends: Mapping[str, Trend], history: Mapping[str, Series]) -> dict[str, Trend]:
+def still_rising(run: Run) -> dict[str, Trend]:
     """The trends to forecast from, with that of the address space: each at its present rate, unless it has ended."""
-    found = dict(trends)
-    if "host_virtual" in history and (mapped := find_trend(history["host_virtual"], FLOORS["host_anon"])):
+    found, virtual = dict(run.trends), run.history.get("host_virtual")
+    if virtual and (mapped := find_trend(virtual, run.policy.floors["host_anon"], run.policy)):
         found["host_virtual"] = mapped
-    return {
-        name: _lately(trend, history[name])
-        for name, trend in found.items()
-        if is_still_rising(history[name], trend.since)
-    }
+    return {name: _lately(name, trend, run) for name, trend in found.items() if run.is_still_rising(name, trend.since)}
 
 
-def _lately(trend: Trend, series: Series) -> Trend:
-    if 0.8 < trend.evenness < 1.25:
+def _lately(signal: str, trend: Trend, run: Run) -> Trend:
+    if min(trend.evenness, 1 / trend.evenness) > run.policy.steady_evenness:
         return trend
-    rate = floor_rate(series, trend.since + trend.steps // 2) or 0
-    return replace(trend, rate=rate) if rate > 0 else trend
+    rate = run.rate(signal, trend.since + trend.steps // 2)
+    return trend._replace(rate=rate) if rate > 0 else trend
 
 
 def host_rates(trends: Mapping[str, Trend]) -> dict[str, float]:
@@ -52,10 +48,8 @@ def host_rates(trends: Mapping[str, Trend]) -> dict[str, float]:
 class Outlook:
     room: Room
     trends: Mapping[str, Trend]
-    swings: Mapping[str, float] = field(default_factory=dict)
-    """What a step needs for a moment, in `resident`, `virtual` and `device` bytes."""
-    neighbours: float = 0
-    """Bytes a step of the other ranks on this host."""
+    swings: Mapping[str, float] = field(default_factory=dict)  # A step needs these bytes for a moment.
+    neighbours: float = 0  # The other ranks on this host gain this many bytes a step.
 
     def forecast(self, known: Mapping[str, float] | None = None, reserve: float = 0) -> Forecast | None:
         """The first limit that will be reached.
@@ -71,7 +65,7 @@ class Outlook:
         for ceiling in self.room.host:
             rate = max(own, mapped) if ceiling.per_process else own + workers + self.neighbours
             swing = self.swings.get("virtual" if ceiling.per_process else "resident", 0)
-            kept = max(swing, reserve if ceiling.headroom > 0.75 * reserve else 0)
+            kept = max(swing, reserve if ceiling.headroom > POLICY.too_late_share * reserve else 0)
             signal = "worker_memory" if workers > own and not ceiling.per_process else "host_rss"
             yield from _reaching(ceiling.headroom - kept, rate, ceiling.name, signal)
         rates = {name: trend.rate for name, trend in self.trends.items()}

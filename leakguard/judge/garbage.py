@@ -1,89 +1,72 @@
-"""Tells garbage from a leak by collecting it, and owns up when the collector was not keeping up."""
+"""Tells garbage from a leak by what collections freed, and owns up when the collector was not keeping up."""
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 
-from leakguard.engine.sampler import Sampler
-from leakguard.inspect.heap import unreachable
-from leakguard.inspect.heap.sizes import HOST
-from leakguard.model.evidence import Lead, Situation
+from leakguard.judge import timing
+from leakguard.judge.run import Run
+from leakguard.model.evidence import Collection
 from leakguard.model.finding import Finding, fingerprint
-from leakguard.model.sample import GIB, MIB
+from leakguard.model.sample import HOST
+from leakguard.model.verdict import Decision, Need, Verdict, Work
 from leakguard.wording import size
 
-_LEAST_OLD_TENSORS = 48 * MIB
-_LEAST_ON_CTX = MIB  # a cycle that is a mistake whatever its size
-_LEAST_SPAN = 1000
+
+def unless_collected(found: Verdict, signal: str, run: Run) -> Verdict:
+    """Growth with no holder is reported only if it was mostly still there after the collections."""
+    if _has_outlived(found, signal, run):
+        return found
+    if found.reports and found.candidate.finding.fingerprint not in run.evidence.settled:
+        last = run.searches.collections[-1].step if run.searches.collections else 0
+        step = last + 1 + (0 if run.closing else int(run.policy.collected_share * last))
+        found = found._replace(needs=(Need(Work.COLLECTION, step, math.inf, candidate=found.candidate),))
+    return timing.withheld(found, "uncollected", "it may be garbage")._replace(may_be_garbage=True)
 
 
-@dataclass(frozen=True)
-class Collection:
-    step: int = -1
-    freed: float = 0
-    freed_old: float = 0
-    """The part that had outlived the frequent, young collections."""
-    freed_on_device: float = 0
-    nodes: float = 0
-    nodes_left: float = 0
-    files: float = 0
-
-
-def collect(step: int, sampler: Sampler) -> Collection:
-    if unreachable.heap_is_too_large():
-        return Collection(step)
-    before = sampler.in_use()
-    gc.collect(1)
-    middle = sampler.in_use()
-    gc.collect()
-    after = sampler.in_use()
-    return Collection(
-        step,
-        freed=before.bytes - after.bytes,
-        freed_old=middle.bytes - after.bytes,
-        freed_on_device=before.device - after.device,
-        nodes=before.nodes - after.nodes,
-        nodes_left=after.nodes,
-        files=before.files - after.files,
-    )
-
-
-def outlived(lead: Lead, collections: Sequence[Collection], now: Situation) -> bool:
-    """Whether growth with no holder was mostly still there after the collections."""
-    trend = now.trends[lead.signal]
-    during = [each for each in collections if each.step >= trend.since]
-    if not during or (steps := during[-1].step - trend.since) < 0.25 * trend.steps:
+def _has_outlived(found: Verdict, signal: str, run: Run) -> bool:
+    policy, trend = run.policy, run.trends[signal]
+    during = [each for each in run.searches.collections if each.step >= trend.since]
+    if not during or (steps := during[-1].step - trend.since) < policy.collected_share * trend.steps:
         return False
-    if lead.signal == "autograd_nodes":
-        # The collector may have got there first, since the last sample.
-        return sum(each.nodes for each in during) < 0.4 * trend.rate * steps < during[-1].nodes_left
-    if lead.signal == "open_files":
-        return sum(each.files for each in during) < 0.4 * trend.rate * steps
-    if sum(each.freed for each in during) < 0.4 * (lead.finding.bytes_per_step or 0) * steps:
+    most = policy.unheld_share * steps
+    if signal == "autograd_nodes":  # The collector may have got there first, since the last sample.
+        return sum(each.nodes for each in during) < most * trend.rate < during[-1].nodes_left
+    if signal == "open_files":
+        return sum(each.files for each in during) < most * trend.rate
+    if sum(each.freed for each in during) < most * (found.candidate.finding.bytes_per_step or 0):
         return True
     # There is garbage too. What counts then is how the level moves from one collection to another.
     span = during[-1].step - during[0].step
-    early, late = (now.history[lead.signal].since(each.step + 1)[1] for each in (during[0], during[-1]))
-    return span >= _LEAST_SPAN and bool(late) and min(late) - min(early) >= 0.8 * trend.rate * span
+    early, late = (run.history[signal].since(each.step + 1).values for each in (during[0], during[-1]))
+    return (
+        span >= policy.long_steps
+        and bool(late)
+        and min(late) - min(early) >= policy.steady_evenness * trend.rate * span
+    )
 
 
-def backlog(collection: Collection, leads: Sequence[Lead], now: Situation) -> list[Lead]:
-    """A lead if there was too much garbage: of tensors, whose size the collector cannot see, or of anything."""
-    lead = max(leads, key=lambda each: (each.target is not None, each.finding.bytes_per_step or 0))
-    device = next((place for place in lead.finding.growth if place != HOST), HOST)
-    room = now.room.headroom(device if collection.freed_on_device > 0.5 * collection.freed else HOST)
-    on_ctx = lead.finding.cause == "ctx-state"
-    pile = max(collection.freed, lead.held_bytes if on_ctx else 0)
-    of_tensors = lead.keeps_tensors and collection.freed_old >= _LEAST_OLD_TENSORS
-    if not ((on_ctx and pile >= _LEAST_ON_CTX) or of_tensors) and collection.freed < min(GIB, 0.1 * room):
-        return []
-    finding = lead.finding
+def backlog(run: Run) -> Verdict | None:
+    """A verdict if there was too much garbage: of tensors, whose size the collector cannot see, or of anything."""
+    return next(filter(None, (_backlog_at(each, run) for each in reversed(run.searches.collections))), None)
+
+
+def _backlog_at(collection: Collection, run: Run) -> Verdict | None:
+    policy, candidate, finding = run.policy, collection.doubted, collection.doubted.finding
+    on_device = collection.freed_on_device > policy.most_share * collection.freed
+    room = run.evidence.room.headroom(next((place for place in finding.growth if place != HOST and on_device), HOST))
+    on_ctx = finding.cause == "ctx-state"
+    pile = max(collection.freed, candidate.held_bytes if on_ctx else 0)
+    of_tensors = candidate.keeps_tensors and collection.freed_old >= policy.old_garbage_bytes
+    is_large = collection.freed >= min(policy.garbage_bytes, policy.garbage_share * room)
+    if not ((on_ctx and pile >= policy.ctx_garbage_bytes) or of_tensors or is_large):
+        return None
     if finding.holder is None:
         title = "reference cycles pile up faster than the garbage collector frees them"
         fix = "break the cycle, or call gc.collect() every few steps"
-        identity = fingerprint("garbage")
-        finding = Finding("reference-cycle", finding.signal, title, identity, growth=finding.growth, fix=fix)
+        finding = Finding(
+            "reference-cycle", finding.signal, title, fingerprint("garbage"), growth=finding.growth, fix=fix
+        )
     note = f"{size(pile)} had piled up since the garbage collector last got to it"
-    return [replace(lead, finding=replace(finding, notes=(note,)), due=True, maybe_garbage=False, wants_trace=False)]
+    return Verdict(Decision.REPORT, "backlog", note, replace(candidate, finding=replace(finding, notes=(note,))))

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from leakguard.config import Share, Threshold
-from leakguard.judge.trend import Floor, find_trend
+from leakguard.judge.policy import POLICY, Floor
+from leakguard.judge.trend import find_trend
 from leakguard.model.sample import SIGNALS, Sample
-from leakguard.model.series import Series
+from leakguard.model.series import History
 from leakguard.wording import count, size
-
-SUSTAINED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Thresholds:
         self._baselines: dict[tuple[str, str], float] = {}
         self._crossed: set[tuple[str, str]] = set()
 
-    def check(self, phase: str, sample: Sample, history: Mapping[str, Series]) -> Iterator[Crossing]:
+    def check(self, phase: str, sample: Sample, history: Mapping[str, History]) -> Iterator[Crossing]:
         """`history` already ends with this sample, less what the guard itself has allocated."""
         for signal, threshold in self._thresholds.items():
             if signal not in sample:
@@ -44,7 +43,7 @@ class Thresholds:
             if threshold.growth is not None and grown > threshold.growth and self._is_new(signal, "growth"):
                 yield Crossing(signal, f"{signal} grew by {show(grown)} since warm-up, over {show(threshold.growth)}")
             if threshold.per_step is not None and (signal, "per_step") not in self._crossed:
-                trend = find_trend(series, Floor(threshold.per_step, 0), SUSTAINED_STEPS)
+                trend = find_trend(series.series(), Floor(threshold.per_step, 0), POLICY, POLICY.threshold_trend_steps)
                 if trend is not None and self._is_new(signal, "per_step"):
                     yield Crossing(
                         signal, f"{signal} grows by {show(trend.rate)} a step, over {show(threshold.per_step)}"

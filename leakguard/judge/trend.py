@@ -1,79 +1,53 @@
-"""Whether a signal's floor is rising. A trend opens an investigation; it is never a finding alone."""
+"""Whether a signal's floor is rising. A trend or a jump opens an investigation; it is never a finding alone."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from leakguard.model.sample import BYTES_PER_BLOCK, KIB, MIB
+from leakguard.judge.policy import POLICY, Floor, Policy
 from leakguard.model.series import Series
 
-
-class Floor(NamedTuple):
-    """The least rise that is worth a look. The noisier the signal, the higher."""
-
-    per_step: float
-    total: float
-    steady: bool = False
-    """A single sample is as good as a floor, so a trend can be read from a few that lie far apart."""
+_QUARTERS = (1, 0.75, 0.5, 0.25)
+_LEVELS = 64  # A rise is cut into this many levels, to find the pauses between them.
 
 
-FLOORS = {
-    "host_heap": Floor(0.5 * KIB, 48 * KIB, steady=True),
-    "python_blocks": Floor(0.5 * KIB / BYTES_PER_BLOCK, 2000),
-    "host_anon": Floor(16 * KIB, 8 * MIB),
-    "host_rss": Floor(64 * KIB, 16 * MIB),
-    "host_pinned": Floor(KIB, MIB),
-    "device_allocated": Floor(0.7 * KIB, 48 * KIB, steady=True),
-    "device_reserved": Floor(16 * KIB, 32 * MIB),
-    "device_driver": Floor(4 * KIB, 8 * MIB),
-    "worker_memory": Floor(8 * KIB, 4 * MIB),
-    "autograd_nodes": Floor(0.05, 16),
-    "open_files": Floor(0.01, 8),
-    "hooks_made": Floor(0.05, 64),
-}
-
-
-@dataclass(frozen=True)
-class Trend:
+class Trend(NamedTuple):
     rate: float
-    """Per step."""
     since: int
     steps: int
     evenness: float
-    """The rate at the end over the rate at the start: 1 for a straight line, less for a curve that levels off."""
 
     @property
     def rise(self) -> float:
         return self.rate * self.steps
 
 
-def find_trend(series: Series, least: Floor, least_steps: int = 16) -> Trend | None:
+def find_trend(series: Series, least: Floor, policy: Policy = POLICY, least_steps: int = 0) -> Trend | None:
     """The longest stretch up to now in which the floor rose from each quarter to the next."""
-    if len(series.steps) < 4 or series.values[-1] - min(series.values) < 0.75 * least.total:
+    if len(series.steps) < len(_QUARTERS) or series.values[-1] - min(series.values) < _QUARTERS[1] * least.total:
         return None
     window = float(series.steps[-1] - series.steps[0])
-    while window >= least_steps:
-        trend = _trend_over(series, window, least.steady)
+    while window >= (least_steps or policy.trend_steps):
+        trend = _trend_over(series, window, least.steady, policy)
         if trend is not None and trend.rate > least.per_step and trend.rise >= least.total:
             return trend
-        window /= 1.6
+        window /= policy.window_factor
     return None
 
 
-def find_trends(history: Mapping[str, Series]) -> dict[str, Trend]:
-    trends = {name: find_trend(history[name], least) for name, least in FLOORS.items() if name in history}
+def find_trends(history: Mapping[str, Series], policy: Policy = POLICY) -> dict[str, Trend]:
+    trends = {name: find_trend(history[name], policy.floors[name], policy) for name in policy.floors if name in history}
     return {name: trend for name, trend in trends.items() if trend is not None}
 
 
-def _trend_over(series: Series, window: float, steady: bool) -> Trend | None:
-    steps, values = series.steps, series.values
-    edges = [bisect.bisect_left(steps, steps[-1] - window * share) for share in (1, 0.75, 0.5, 0.25)]
-    if steady and len(set(edges)) < 4 and (samples := len(steps) - edges[0]) >= 4:
-        edges = [edges[0] + samples * quarter // 4 for quarter in range(4)]
+def _trend_over(series: Series, window: float, steady: bool, policy: Policy) -> Trend | None:
+    steps, values = series
+    edges = [bisect.bisect_left(steps, steps[-1] - window * share) for share in _QUARTERS]
+    if steady and len(set(edges)) < len(edges) <= (samples := len(steps) - edges[0]):
+        edges = [edges[0] + int(samples * (1 - share)) for share in _QUARTERS]
     floors: list[tuple[int, float]] = []
     for begin, end in itertools.pairwise([*edges, len(steps)]):
         if begin == end:
@@ -83,35 +57,46 @@ def _trend_over(series: Series, window: float, steady: bool) -> Trend | None:
             return None
         floors.append((steps[values.index(low, begin)], low))
     rates = [(high - low) / (last - first) for (first, low), (last, high) in itertools.pairwise(floors)]
-    # A jump between two flat stretches is no trend.
-    if min(rates) < 0.15 * max(rates):
+    if min(rates) < policy.least_quarter_share * max(rates):
         return None
-    rate = (floors[-1][1] - floors[0][1]) / (floors[-1][0] - floors[0][0])
-    return Trend(min(rate, 1.2 * sorted(rates)[1]), steps[edges[0]], steps[-1] - steps[edges[0]], rates[2] / rates[0])
+    rate = min(
+        (floors[-1][1] - floors[0][1]) / (floors[-1][0] - floors[0][0]), policy.most_rate_factor * sorted(rates)[1]
+    )
+    return Trend(rate, steps[edges[0]], steps[-1] - steps[edges[0]], rates[2] / rates[0])
 
 
-def floor_rate(series: Series | None, since: int) -> float | None:
-    """How fast the floor has moved since a step, steadily or not; `None` without enough samples."""
-    steps, values = series.since(since) if series else ([], [])
+def latest_jump(history: Mapping[str, Series], policy: Policy = POLICY) -> int:
+    """The last step at which memory went far above all earlier levels and stayed there, or -1."""
+    latest = -1
+    for steps, values in (history[name] for name in ("host_heap", "device_allocated") if name in history):
+        if max(values) - values[0] >= policy.jump_bytes:
+            tops = itertools.accumulate(values, max)
+            for top, step, value, after in zip(tops, steps[1:], values[1:], values[2:], strict=False):
+                if value - top >= policy.jump_bytes and abs(after - value) < (value - top) * _QUARTERS[-1]:
+                    latest = max(latest, step)
+    return latest
+
+
+def floor_rate(series: Series | None, since: int) -> float:
+    """How fast the floor has moved since a step, steadily or not. It is 0 without enough samples."""
+    steps, values = series.since(since) if series else Series([], [])
     if len(steps) < 2:
-        return None
+        return 0
     third = max(1, len(steps) // 3)
-    early, late = min(values[:third]), min(values[-third:])
-    return (late - early) / max(1, steps[-third] - steps[0])
+    return (min(values[-third:]) - min(values[:third])) / max(1, steps[-third] - steps[0])
 
 
-def is_still_rising(series: Series, since: int) -> bool:
+def is_still_rising(series: Series, since: int, policy: Policy = POLICY) -> bool:
     """Whether the present pause in the floor's rise is no longer than the pauses that it has made before."""
     steps, values = series.since(since)
-    if len(steps) < 4:
+    if len(steps) < len(_QUARTERS):
         return True
     lasting = list(itertools.accumulate(reversed(values), min))[::-1]
-    stair = (lasting[-1] - lasting[0]) / 64
-    if stair <= 0:
+    if (height := (lasting[-1] - lasting[0]) / _LEVELS) <= 0:
         return False
     rose_at, level, longest = steps[0], lasting[0], 0
     for step, floor in zip(steps, lasting, strict=True):
-        if floor >= level + stair:
+        if floor >= level + height:
             longest = max(longest, step - rose_at)
             rose_at, level = step, floor
-    return steps[-1] - rose_at <= max(2 * longest, 0.06 * (steps[-1] - steps[0]))
+    return steps[-1] - rose_at <= max(policy.pause_factor * longest, policy.least_pause_share * (steps[-1] - steps[0]))

@@ -1,70 +1,75 @@
-"""The signals' growth a step, less what the suspects account for."""
+"""The signals' growth a step, less what the holders account for."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 
-from leakguard.inspect.heap.census import HANDLES, STORED, TENSORS
-from leakguard.inspect.heap.sizes import HOST
-from leakguard.model.evidence import Situation
-from leakguard.model.holder import Shape, Suspect
-from leakguard.model.sample import BYTES_PER_BLOCK, KIB
-
-LEAST_BYTES_PER_STEP = 0.95 * KIB
-LEAST_RESIDENT = 32 * KIB
-_SETTLING_BLOCKS = 1500  # Python's free lists and caches gain more than this in a healthy run's first few hundred steps
+from leakguard.judge.run import Run
+from leakguard.model.holder import HANDLES, STORED, TENSORS, Holder, Shape
+from leakguard.model.sample import BYTES_PER_BLOCK, HOST
 
 
-class Balance:
-    """Each figure is what remains after a generous allowance for the suspects, so that it is safe to report."""
+class Unexplained:
+    """Each figure is what remains after a generous allowance for the holders, so that it is safe to report."""
 
-    def __init__(self, suspects: Sequence[Suspect], now: Situation) -> None:
-        self.now, self.suspects = now, suspects
-        growths = [suspect.growth() for suspect in suspects]
-        # What is computed from a tensor that gets bigger gets bigger too, and may be in no variable.
-        self._swells = any(s.shape is Shape.BIGGER and s.rate(STORED) > 0.1 * self._growth() for s in suspects)
-        self.is_rough = self._swells or any(suspect.hides_memory for suspect in suspects)
-        has_graphs = any(s.keeps_graphs or (s.unreached and s.rise(TENSORS) > 0) for s in suspects)
-        margin = 2.0 if has_graphs or self.is_rough else 1.3
-        self._held_host = sum(growth.get(HOST, 0) for growth in growths)
-        self._held_device = sum(sum(growth.values()) for growth in growths) - self._held_host
-        self.objects = BYTES_PER_BLOCK * self._rate("python_blocks")
-        self._host = self._rate("host_heap") + self.objects
-        self.host = max(0.0, self._host - margin * self._held_host)
-        self.device = max(0.0, self._rate("device_allocated") - margin * self._held_device)
-        self.nodes = 0.0 if has_graphs else self._rate("autograd_nodes")
-        self.files = max(0.0, self._rate("open_files") - 2 * sum(max(0.0, s.rate(HANDLES)) for s in suspects))
-        self.mapped = self.fragmented = 0.0
-        if resident := now.trends.get("host_anon"):
-            in_use, free = now.rate("host_heap", resident.since), now.rate("heap_free", resident.since)
-            objects = BYTES_PER_BLOCK * now.rate("python_blocks", resident.since)
-            beyond = resident.rate - max(0, in_use) - 2 * max(0, objects)
-            self.fragmented = min(beyond, free) if free > 2 * in_use else 0.0
-            # Pages of an old allocation that are touched for the first time add no address space.
-            new_space = now.rate("host_virtual", resident.since) - in_use - objects
-            if "heap_free" not in now.history:  # the heap's figure is then resident memory itself
-                beyond, new_space = resident.rate, now.rate("host_virtual", resident.since)
-            self.mapped = min(beyond, new_space) - max(0, free) - margin * self._held_host
+    def __init__(self, holders: Sequence[Holder], run: Run) -> None:
+        self.run, self.holders = run, holders
+        policy, rate = run.policy, run.trend_rate
+        growth = max(policy.least_rate, rate("host_heap") + rate("device_allocated"))
+        swells = any(h.shape is Shape.BIGGER and h.rate(STORED) > policy.swelling_share * growth for h in holders)
+        self._is_hidden = swells or any(h.hides_memory and h.keeps_graphs and h.established for h in holders)
+        self.is_rough = swells or any(holder.hides_memory for holder in holders)
+        has_graphs = any(h.keeps_graphs or (h.unreached and h.rise(TENSORS) > 0) for h in holders)
+        held, on_host = sum(h.bytes_per_step for h in holders), sum(h.growth().get(HOST, 0) for h in holders)
+        on_device, stored = held - on_host, sum(max(0, holder.rate(STORED)) for holder in holders)
+        exact = 0 if has_graphs or self.is_rough or not held else min(1, stored / held)
+        margin = exact * policy.size_factor + (1 - exact) * policy.rough_size_factor
+        self.objects = BYTES_PER_BLOCK * rate("python_blocks")
+        short = {HOST: rate("host_heap") + self.objects - on_host, run.device: rate("device_allocated") - on_device}
+        self.shortfall = {place: missing for place, missing in short.items() if missing > 0}
+        self.host = max(0.0, rate("host_heap") + self.objects - margin * on_host)
+        self.device = max(0.0, rate("device_allocated") - margin * on_device)
+        self.nodes = 0.0 if has_graphs else rate("autograd_nodes")
+        handles = sum(max(0.0, holder.rate(HANDLES)) for holder in holders)
+        self.files = max(0.0, rate("open_files") - policy.rough_size_factor * handles)
+        self.mapped, self.fragmented = self._resident(margin * on_host) if "host_anon" in run.trends else (0.0, 0.0)
+
+    def _resident(self, held: float) -> tuple[float, float]:
+        """The parts of the resident growth that are mappings, and free space in the heap."""
+        run, resident, rough = self.run, self.run.trends["host_anon"], self.run.policy.rough_size_factor
+        in_use, free, virtual = (run.rate(name, resident.since) for name in ("host_heap", "heap_free", "host_virtual"))
+        if "heap_free" not in run.history:  # The heap's figure is then resident memory itself.
+            return min(resident.rate, virtual) - held, 0.0
+        objects = BYTES_PER_BLOCK * run.rate("python_blocks", resident.since)
+        beyond = resident.rate - max(0, in_use) - rough * max(0, objects)
+        # Pages of an old allocation that are touched for the first time add no address space.
+        mapped = min(beyond, virtual - in_use - objects) - max(0, free) - held
+        return mapped, min(beyond, free) if free > rough * in_use else 0.0
 
     @property
-    def is_open(self) -> bool:
-        """Whether enough is unexplained to search beyond the user's variables."""
-        blocks = self.now.trends.get("python_blocks")
-        settling = BYTES_PER_BLOCK * _SETTLING_BLOCKS / blocks.steps if blocks else 0
-        in_bytes = max(self.host - settling, self.device) >= LEAST_BYTES_PER_STEP or self.mapped >= LEAST_RESIDENT
-        return (in_bytes and not self._swells and not self._graphs_hide_it()) or self.nodes > 0 or self.files > 0
+    def harm(self) -> float:
+        """The bytes that have been gained with no explanation. Nodes and files are worse than any number of bytes."""
+        policy, trends = self.run.policy, self.run.trends
+        if self.nodes or self.files:
+            return math.inf
+        host_steps = max((trends[name].steps for name in ("host_heap", "python_blocks") if name in trends), default=0)
+        gains = [self.host * host_steps if self.host >= policy.least_rate else 0]
+        gains += [self.device * trends["device_allocated"].steps] if self.device >= policy.least_rate else []
+        gains += [self.mapped * trends["host_anon"].steps] if self.mapped >= policy.resident_rate else []
+        return 0 if self._is_hidden else max(gains)
 
-    def hidden(self) -> dict[str, float]:
-        """Bytes a step by place that the suspects' own figures fall short of the signals."""
-        device = next((ceiling.name for ceiling in self.now.room.devices), "device")
-        short = {HOST: self._host - self._held_host, device: self._rate("device_allocated") - self._held_device}
-        return {place: rate for place, rate in short.items() if rate > 0}
-
-    def _graphs_hide_it(self) -> bool:
-        return any(suspect.hides_memory and suspect.keeps_graphs and suspect.established for suspect in self.suspects)
-
-    def _growth(self) -> float:
-        return max(LEAST_BYTES_PER_STEP, self._rate("host_heap") + self._rate("device_allocated"))
-
-    def _rate(self, signal: str) -> float:
-        return self.now.trends[signal].rate if signal in self.now.trends else 0.0
+    @property
+    def is_worth_a_wide_search(self) -> bool:
+        """Only while it goes on, beyond all that the variables gained between the last two snapshots."""
+        run, snapshots = self.run, self.run.searches.snapshots
+        if run.evidence.urgent or self.nodes or self.files or len(snapshots) < 2:
+            return self.harm > 0
+        before, last = snapshots[-2:]
+        gained = last.host_bytes + last.device_bytes - before.host_bytes - before.device_bytes
+        held, rate = gained / max(1, last.step - before.step), functools.partial(run.rate, since=before.step)
+        lately = rate("host_heap") + rate("device_allocated") + BYTES_PER_BLOCK * rate("python_blocks")
+        lately = max(lately, rate("host_anon") if self.mapped >= run.policy.resident_rate else 0)
+        goes_on = lately - max(0, held) > run.policy.unheld_share * (self.host + self.device + max(0, self.mapped))
+        return goes_on and self.harm > run.policy.wide_search_bytes

@@ -13,10 +13,11 @@ import torch
 from leakguard import torch_private
 from leakguard.inspect.heap import edges, unreachable
 from leakguard.inspect.heap.layout import Kind, Layouts
-from leakguard.inspect.heap.roots import Path, Roots
+from leakguard.inspect.heap.roots import Roots
 from leakguard.inspect.quiet import tracked_objects
-from leakguard.inspect.source import cycles
-from leakguard.model.evidence import Target
+from leakguard.model.holder import CTX, GRAD_CYCLE, HOOK
+from leakguard.model.path import ITEMS, Path
+from leakguard.model.verdict import Target
 from leakguard.probes import graph
 
 _ALL = 100_000
@@ -35,7 +36,7 @@ class Finder:
         Each is let go as it is given, so that what a mitigation cuts is freed before the next proof.
         """
         if target.cycle is not None:
-            kind = torch_private.FunctionBase if target.cycle == cycles.CTX else torch.Tensor
+            kind = torch_private.FunctionBase if target.cycle == CTX else torch.Tensor
             found = [thing for thing in self._tracked(thorough) if issubclass(type(thing), kind)]
             yield _in_cycles(_popping(found), target)
             return
@@ -66,9 +67,9 @@ def _popping(things: list[Any]) -> Iterator[Any]:
 def _last(thing: Any, label: str, layouts: Layouts, most: int) -> list[Any]:
     """Oldest first."""
     layout = layouts.of(thing)
-    if label == edges.ITEMS and layout.base in (list, collections.deque):
+    if label == ITEMS and layout.base in (list, collections.deque):
         return list(itertools.islice(layout.base.__reversed__(thing), most))[::-1]
-    if label == edges.ITEMS and layout.kind is Kind.MAPPING and dict.__len__(thing) > most:
+    if label == ITEMS and layout.kind is Kind.MAPPING and dict.__len__(thing) > most:
         return [part for item in list(itertools.islice(reversed(dict.items(thing)), most))[::-1] for part in item]
     return edges.children([thing], label, layouts, most)
 
@@ -76,12 +77,12 @@ def _last(thing: Any, label: str, layouts: Layouts, most: int) -> list[Any]:
 def _in_cycles(things: Iterator[Any], target: Target) -> Iterator[Any]:
     layouts = Layouts()
     for thing in things:
-        if target.cycle == cycles.CTX:
+        if target.cycle == CTX:
             if torch_private.function_class(type(thing)).__name__ == target.name:
                 yield from _tensors_in(list(vars(thing).values()), layouts)
-        elif target.cycle == cycles.GRAD_CYCLE:
+        elif target.cycle == GRAD_CYCLE:
             yield edges.grad_of(thing)
-        elif target.cycle == cycles.HOOK:
+        elif target.cycle == HOOK:
             if any(torch_private.tensor_hooks(thing)):
                 yield thing
         elif graph.has_graph(thing) and any(f"{target.name}>" in h.node.name() for h in graph.heads_of([thing], 1)):

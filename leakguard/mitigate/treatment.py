@@ -9,23 +9,25 @@ from typing import Any
 
 import torch
 
-from leakguard.engine.sampler import Sampler
 from leakguard.inspect.heap.roots import Roots
 from leakguard.inspect.quiet import hands_off
-from leakguard.inspect.source import cycles
-from leakguard.judge.trend import FLOORS, floor_rate
+from leakguard.judge.policy import FLOORS
+from leakguard.judge.run import Run
+from leakguard.judge.trend import floor_rate
 from leakguard.mitigate import frames, graphs
 from leakguard.mitigate.targets import Finder
-from leakguard.model.evidence import Lead, Situation
 from leakguard.model.finding import Mitigation
-from leakguard.model.series import Series
+from leakguard.model.holder import CTX, GRAD_CYCLE, HOOK, SAVED_DATA
+from leakguard.model.series import History
+from leakguard.model.verdict import Candidate
 from leakguard.probes import device, graph, heap
 from leakguard.probes.clock import NEVER, Clock
+from leakguard.probes.readers import Readers
 
 _PROBATION_STEPS = 48
-_SHARE = 0.015  # of the step time, for the quick passes and again for the thorough ones
-_LONGEST_GAP = 16
-_MOST_FAILURES = 16  # in a row; each failed proof uses up touches
+_LONGEST_GAP = 16  # Quick passes come at least this often, so that what leaks between them stays small.
+_MOST_FAILURES = 16  # Each failed proof uses up touches, so a pass ends after this many in a row.
+_KEEPING_UP, _FLAT, _USELESS = 0.7, 0.25, 0.1  # These are shares of the leak's own rate.
 _GENERAL = ("gc", "empty_cache", "malloc_trim")
 _ON_GRAPHS = ("detach_spent", "detach_stale", "clear_ctx")
 _ON_OBJECTS: dict[str, Callable[[Any], bool]] = {
@@ -36,36 +38,37 @@ _ON_OBJECTS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def choose(lead: Lead, allowed: Collection[str]) -> list[str]:
+def choose(candidate: Candidate, allowed: Collection[str]) -> list[str]:
     """The mitigations that can do something for this cause, in the order to try them."""
-    cause, target = lead.finding.cause, lead.target
+    cause, target = candidate.finding.cause, candidate.target
     names: tuple[str, ...] = ()
     if cause == "exception-frames":
         names = ("clear_frames",)
-    elif target and target.cycle in (cycles.CTX, cycles.SAVED_DATA, cycles.HOOK, cycles.GRAD_CYCLE):
+    elif target and target.cycle in (CTX, SAVED_DATA, HOOK, GRAD_CYCLE):
         names = _ON_GRAPHS
     elif target and cause in ("graph-chain", "graph-retained", "ctx-state"):
         names = _ON_GRAPHS if target.spent else ("detach_stale",)
     elif cause == "reference-cycle":
         names = ("gc",)
     elif cause == "fragmentation":
-        names = ("empty_cache",) if "device" in lead.families else ("malloc_trim",)
+        names = ("empty_cache",) if "device" in candidate.families else ("malloc_trim",)
     chosen = [name for name in names if name in allowed]
     # Whatever the cause, these may bring a signal back under the user's threshold.
-    return chosen or [name for name in _GENERAL if name in allowed and lead.finding.threshold is not None]
+    return chosen or [name for name in _GENERAL if name in allowed and candidate.finding.threshold is not None]
 
 
 class Treatment:
-    def __init__(self, lead: Lead, allowed: Collection[str], roots: Roots, sampler: Sampler, clock: Clock) -> None:
-        self.lead = lead
-        self.due = clock.step
-        """The step of the next pass; never, once it has failed and does not even slow the growth."""
-        self._names = choose(lead, allowed)
-        self._finder, self._sampler, self._clock = Finder(roots), sampler, clock
+    def __init__(
+        self, candidate: Candidate, allowed: Collection[str], roots: Roots, readers: Readers, clock: Clock
+    ) -> None:
+        self.candidate = candidate
+        self._is_given_up = False
+        self._names = choose(candidate, allowed)
+        self._finder, self._readers, self._clock = Finder(roots), readers, clock
         self._applied: dict[str, None] = {}
         self._freed = self._backlog = 0.0
         self._began = self._thorough_due = self._last_pass = clock.step
-        self._levels = Series()  # after each pass: the monitor's samples may be too sparse, or fall between passes
+        self._levels = History()  # The monitor's samples may be too sparse, or fall between passes.
         self._cured: bool | None = None
 
     @property
@@ -75,76 +78,80 @@ class Treatment:
     @property
     def has_just_helped(self) -> bool:
         """Its first pass gave back many steps of growth, too lately for the trends to show it."""
-        rate = self.lead.finding.bytes_per_step or 0
+        rate = self.candidate.finding.bytes_per_step or 0
         return self._backlog > _LONGEST_GAP * rate > 0 and self._clock.step < self._began + _LONGEST_GAP
 
     @property
-    def verdict_due(self) -> int:
+    def review_due(self) -> int:
         return self._began + _PROBATION_STEPS if self._cured is None else NEVER
 
-    def run(self, steps_to_oom: int | None) -> None:
+    def run(self, steps_to_pay: Callable[[float], float], most_steps: float) -> int:
+        """Make one pass. Returns the step of the next, which is at most `most_steps` away."""
+        if self._is_given_up:
+            return NEVER
         step, started = self._clock.step, time.thread_time()
         thorough = step >= self._thorough_due
         self._freed += self._on_objects(thorough) + self._on_allocators(thorough)
         self._last_pass = step
         self._levels.add(step, self._level())
-        gap = self._clock.steps_to_pay(time.thread_time() - started, _SHARE, least_step=1e-4)
-        gap = int(max(1, min(gap, NEVER if steps_to_oom is None else steps_to_oom / 8)))
+        gap = int(max(1, min(steps_to_pay(time.thread_time() - started), most_steps)))
         if thorough:
             self._thorough_due = step + max(2 * _LONGEST_GAP, gap)
-        self.due = step + (1 if thorough else min(gap, _LONGEST_GAP))
         if step == self._began:
             self._backlog = self._freed
             if not self._applied:
                 self.give_up()
+        return step + (1 if thorough else min(gap, _LONGEST_GAP))
 
     def give_up(self) -> None:
-        self._cured, self.due = False, NEVER
+        self._cured, self._is_given_up = False, True
 
-    def review(self, now: Situation, steps_left: int) -> None:
+    def review(self, run: Run, steps_left: int) -> None:
         """Cured means that the signal is flat, or that about as much comes back as leaks."""
-        steps = now.clock.step - self._began
-        pressed = now.closing or steps_left < _PROBATION_STEPS
+        steps = run.step - self._began
+        pressed = run.closing or steps_left < _PROBATION_STEPS
         if steps < (_PROBATION_STEPS // 3 if pressed else _PROBATION_STEPS) or self._cured is False:
             return
-        finding = self.lead.finding
+        finding = self.candidate.finding
         expected = finding.bytes_per_step or finding.handles_per_step or finding.nodes_per_step or 0
         returned = (self._freed - self._backlog) / max(1, self._last_pass - self._began)
-        keeps_up = self.lead.target is not None and returned >= 0.7 * expected > 0
+        keeps_up = self.candidate.target is not None and returned >= _KEEPING_UP * expected > 0
         noise = 0 if expected or finding.signal not in FLOORS else FLOORS[finding.signal].per_step
-        is_flat = self._rate(now, self._began + steps // 4) <= max(0.25 * expected, noise)
+        is_flat = self._rate(run, self._began + steps // 4) <= max(_FLAT * expected, noise)
         # Growth that has ended by itself is no cure, and a threshold that was crossed still is.
         self._cured = keeps_up or (is_flat and self._freed > expected)
         if not self._cured and is_flat and finding.threshold is None:
-            self._began, self._backlog, self._cured = now.clock.step - 1, self._freed, None
-        elif not self._cured and returned <= 0.1 * expected:
+            self._began, self._backlog, self._cured = run.step - 1, self._freed, None
+        elif not self._cured and returned <= _USELESS * expected:
             self.give_up()
 
     def _level(self) -> float:
-        if self.lead.finding.cause != "fragmentation":
-            return self._sampler.in_use().bytes
-        return self._reserved() if "device" in self.lead.families else self._resident()
+        if self.candidate.finding.cause != "fragmentation":
+            return self._readers.in_use().bytes
+        return self._reserved() if "device" in self.candidate.families else self._resident()
 
     def _reserved(self) -> float:
-        return self._sampler.device.read().get("device_reserved", 0)
+        return self._readers.device.read().get("device_reserved", 0)
 
     def _resident(self) -> float:
-        return self._sampler.rss.read()["host_anon"]
+        return self._readers.rss.read()["host_anon"]
 
-    def _rate(self, now: Situation, since: int) -> float:
-        finding = self.lead.finding
-        if finding.growth and (self.lead.target is not None or finding.cause in ("fragmentation", "reference-cycle")):
-            return floor_rate(self._levels, since) or 0
-        return now.rate(finding.signal, since)
+    def _rate(self, run: Run, since: int) -> float:
+        finding = self.candidate.finding
+        if finding.growth and (
+            self.candidate.target is not None or finding.cause in ("fragmentation", "reference-cycle")
+        ):
+            return floor_rate(self._levels.series(), since)
+        return run.rate(finding.signal, since)
 
     def _on_objects(self, thorough: bool) -> float:
         names = [name for name in self._names if name in _ON_OBJECTS]
-        if not names or self.lead.target is None:
+        if not names or self.candidate.target is None:
             return 0
-        before = self._sampler.in_use().bytes
+        before = self._readers.in_use().bytes
         with hands_off():
-            done = sum(self._apply(names, things) for things in self._finder.groups(self.lead.target, thorough))
-        return max(0, before - self._sampler.in_use().bytes) if done else 0
+            done = sum(self._apply(names, things) for things in self._finder.groups(self.candidate.target, thorough))
+        return max(0, before - self._readers.in_use().bytes) if done else 0
 
     def _apply(self, names: list[str], things: Iterator[Any]) -> int:
         """The first mitigation that works on an object is enough for it."""
@@ -157,9 +164,9 @@ class Treatment:
         return done
 
     def _on_allocators(self, thorough: bool) -> float:
-        sampler, freed = self._sampler, 0.0
+        readers, freed = self._readers, 0.0
         remedies: dict[str, tuple[Callable[[], object], Callable[[], float]]] = {
-            "gc": (lambda: gc.collect(2 if thorough else 1), lambda: sampler.in_use().bytes),
+            "gc": (lambda: gc.collect(2 if thorough else 1), lambda: readers.in_use().bytes),
             "empty_cache": (device.empty_cache, self._reserved),
             "malloc_trim": (heap.trim, self._resident),
         }

@@ -1,112 +1,111 @@
-"""What is known about the run at one moment, and the rule for when growth has gone on long enough to report."""
+"""All that a verdict may rest on, as plain values that can be saved and judged again."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from leakguard.inspect.heap.roots import Path
-from leakguard.judge.trend import FLOORS, Trend, floor_rate, is_still_rising
-from leakguard.model.finding import Finding
-from leakguard.model.sample import Room
+from leakguard.model.finding import Site
+from leakguard.model.holder import Holder
+from leakguard.model.sample import Room, Sample
 from leakguard.model.series import Series
-from leakguard.probes.clock import Clock
-
-LONG = 1000
-"""Steps after which growth in a loop with no epochs is no longer taken for a buffer filling."""
-VERY_LONG = 20_000
-_FITS = 0.8
+from leakguard.model.verdict import Candidate
 
 
 @dataclass(frozen=True)
-class Target:
-    """Where a mitigation finds what is leaking."""
+class Progress:
+    """Where the run is."""
 
-    paths: tuple[Path, ...]
-    spent: bool
-    """A backward pass has freed some of its graphs."""
-    cycle: str | None = None
-    name: str = ""
-    """For a cycle through a Function: that Function."""
-
-
-@dataclass(frozen=True)
-class Lead:
-    """A finding in the making."""
-
-    finding: Finding
-    due: bool
-    """The guard's own judgement says to report it now."""
-    families: frozenset[str]
-    """The resources that it uses up."""
-    holders: tuple[str, ...] = ()
-    target: Target | None = None
-    maybe_garbage: bool = False
-    """A collection has to show that it is more than garbage before it is reported."""
-    wants_trace: bool = False
-    keeps_tensors: bool = False
-    held_bytes: float = 0
-    """At the latest census."""
-    is_filling: bool = False
-    """It shows a bound, and cannot have reached it yet."""
-    signal: str = ""
-    """For growth with no holder: the signal that it was seen in, public or not."""
-
-
-@dataclass(frozen=True)
-class Growth:
-    signal: str
-    since: int
-    seen_at: int
-    """When it was last measured."""
-    evenness: float
-    rates: Mapping[str, float]
-    """Bytes a step by place."""
-    long: int | None = None
-    """The steps after which it is reported whatever the epochs, if not the usual."""
-
-
-@dataclass(frozen=True)
-class Situation:
-    clock: Clock
-    trends: Mapping[str, Trend]
-    history: Mapping[str, Series]
-    room: Room
+    step: int
+    epoch_ends: tuple[int, ...] = ()  # Only the latest few are kept.
+    epoch_length: int | None = None
+    backward_steps: int = 0
+    retaining_steps: int = 0  # In these steps a backward pass left the graph, or part of it, in place.
     closing: bool = False
-    stair: int = -1
-    """The step at which memory last went up at once and stayed there."""
 
-    def rate(self, signal: str, since: int) -> float:
-        return floor_rate(self.history.get(signal), since) or 0.0
+    def ends_between(self, since: int, until: int) -> int:
+        """How many epochs ended in that stretch with a step still to come in it."""
+        return sum(since <= end < until for end in self.epoch_ends)
 
-    def confirms(self, signal: str, since: int) -> bool:
-        return signal in self.trends or self.rate(signal, since) > FLOORS[signal].per_step
+    @property
+    def left_in_epoch(self) -> int | None:
+        began = self.epoch_ends[-1] if self.epoch_ends else 0
+        return None if self.epoch_length is None else max(0, self.epoch_length - (self.step - began))
 
-    def fits(self, rates: Mapping[str, float], steps: float) -> bool:
-        """Whether there is room for that many more steps of growth."""
-        return all(rate * steps < _FITS * self.room.headroom(place) for place, rate in rates.items())
 
-    def has_gone_on(self, growth: Growth) -> bool:
-        """Whether growth with no known bound threatens the limit, has outlived epochs, or has run long."""
-        age = growth.seen_at - growth.since
-        ends = self.clock.epoch_ends(growth.since, growth.seen_at)
-        if growth.evenness < 0.6:
-            return False
-        if self._threatens(growth, age, ends):
-            return True
-        if self.closing:
-            return age >= 24 and is_still_rising(self.history[growth.signal], growth.since)
-        if growth.evenness < 0.8:
-            return False
-        began = min(growth.since, self.trends[growth.signal].since if growth.signal in self.trends else growth.since)
-        if ends >= 2 and self.clock.epoch_ends(began, growth.seen_at) >= 3 and growth.seen_at - began >= 120:
-            return True
-        has_epochs = self.clock.epoch_length is not None or self.clock.epoch_began > 0
-        return age >= (growth.long or (VERY_LONG if has_epochs and ends < 2 else LONG))
+class Snapshot(NamedTuple):
+    """One count of all that the user's variables hold. What grew between two is kept as holders."""
 
-    def _threatens(self, growth: Growth, age: int, ends: int) -> bool:
-        left = self.clock.steps_left_in_epoch()
-        if left is None or ends:
-            return not self.fits(growth.rates, 3 * age)
-        # The epoch's end may empty it, if memory lasts until then. A short burst says little about a long epoch.
-        return not self.fits(growth.rates, min(left, 20 * age))
+    step: int
+    host_bytes: float = 0
+    device_bytes: float = 0
+    wide: bool = False
+    complete: bool = True
+    signals: tuple[str, ...] = ()  # These had a trend at the time.
+    collected_at: int = -1  # This is the step of the last collection before it.
+
+
+class Collection(NamedTuple):
+    """What the garbage collector freed when the guard ran it, and the candidate that it was run for."""
+
+    step: int
+    doubted: Candidate
+    freed: float = 0
+    freed_old: float = 0  # This part had outlived the frequent, young collections.
+    freed_on_device: float = 0
+    nodes: float = 0
+    nodes_left: float = 0
+    files: float = 0
+
+
+class WorkerStore(NamedTuple):
+    """What a dataset's source says that its workers keep."""
+
+    holder: str
+    site: Site | None
+    created_at: Site | None = None
+    steps_to_fill: float | None = None
+
+
+class Loaders(NamedTuple):
+    cache: WorkerStore | None = None
+    table: WorkerStore | None = None  # This is the largest collection of Python objects.
+    persistent: bool = False
+
+
+class Failure(NamedTuple):
+    """An out-of-memory error. Its notes name the largest holders."""
+
+    on_device: bool
+    requested_bytes: float | None = None
+    site: Site | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Searches:
+    """What an investigation has found so far."""
+
+    began: int = 0  # The last investigation ended at this step.
+    snapshots: tuple[Snapshot, ...] = ()
+    holders: tuple[Holder, ...] = ()
+    largest: tuple[tuple[str, dict[str, float]], ...] = ()
+    scans: tuple[int, ...] = ()  # The libraries were scanned at these steps.
+    adopted_at: int = -1  # The scan at this step was the last to find a growing container.
+    collections: tuple[Collection, ...] = ()
+    sites: dict[str, Site | None] = field(default_factory=dict)  # A trace blamed these lines, by signal.
+    surviving_node: str | None = None
+    loaders: Loaders | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    progress: Progress
+    history: dict[str, Series] = field(default_factory=dict)
+    room: Room = field(default_factory=Room)
+    searches: Searches = field(default_factory=Searches)
+    latest: Sample = field(default_factory=dict)
+    collector_is_on: bool = True
+    driver_is_ours: bool = True  # The driver's figure leaves other jobs out.
+    settled: frozenset[str] = frozenset()  # The candidates with these fingerprints are reported or ignored.
+    urgent: bool = False  # A threshold or a stop is waiting for a name.

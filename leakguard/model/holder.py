@@ -1,126 +1,172 @@
-"""A path that has grown from one census to the next, and its figures over time."""
+"""A path that has grown from one snapshot to the next, and all that is known about it."""
 
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
-from leakguard.inspect.graphs import GraphView, Layer
-from leakguard.inspect.heap.census import GRAPHS, OPAQUE, bytes_in
-from leakguard.inspect.heap.roots import UNREACHED, Path
-from leakguard.inspect.source.hints import Profile
 from leakguard.model.finding import Site
-from leakguard.probes.clock import Clock
-from leakguard.probes.graph import Witness
+from leakguard.model.path import TRACEBACK, UNREACHED, Path
 
-_MOST_POINTS = 16
-_ABOVE_EARLIER_PEAK = 4
-_FEW_EPOCHS = range(3, 32)
+# A tally has bytes by place (`host`, `cuda:0`) and these counts, whose names start with `#`.
+TENSORS, GRAPHS, HANDLES, FRAMES, OPAQUE = "#tensors", "#graphs", "#handles", "#frames", "#opaque"
+SHARED = "#shared"  # These handles are tensors in shared memory.
+STORED, SHOWN = "#stored", "#shown"  # These are the bytes of storage, and the bytes that its views show.
+
+# These are the kinds of cycle that keep alive what no variable reaches.
+CTX, SAVED_DATA, GRAD_CYCLE, HOOK, PYTHON, AUTOCAST = "ctx", "saved_data", "grad", "hook", "python", "autocast"
 
 
-class Shape(enum.Enum):
-    """How a holder grows."""
+def bytes_in(tally: Mapping[str, float]) -> dict[str, float]:
+    return {place: amount for place, amount in tally.items() if place[0] != "#"}
 
-    MORE = enum.auto()
-    """It gets more entries."""
-    BIGGER = enum.auto()
-    """Its entries get bigger."""
-    CHAIN = enum.auto()
-    """The graph behind it gets longer."""
+
+class Shape(str, enum.Enum):
+    MORE = "more entries"
+    BIGGER = "bigger entries"
+    CHAIN = "a longer graph"
 
 
 class Point(NamedTuple):
+    """A holder at one snapshot. Its `value` is in entries, bytes or steps of graph, by its shape."""
+
     step: int
     value: float
-    """Entries, bytes or steps of graph, by shape."""
     tally: dict[str, float]
     capacity: float = 0
 
 
-@dataclass(eq=False)
-class Suspect:
+class CtxState(NamedTuple):
+    """The attribute in which a Function keeps tensors."""
+
+    function: str
+    attribute: str
+    size: float
+    site: Site | None = None
+
+
+class Layer(NamedTuple):
+    """The nodes of one step, and the bytes by place that they keep."""
+
+    nodes: float
+    size: dict[str, float]
+    ctx: CtxState | None = None
+
+    def scaled(self, factor: float) -> Layer:
+        return Layer(self.nodes * factor, {place: size * factor for place, size in self.size.items()}, self.ctx)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What a walk found behind a holder's newest tensors. Nodes go by their sequence numbers."""
+
+    head: int
+    own: Layer  # These nodes were made in the same step as the head.
+    link: Layer | None = None  # This is what each earlier step adds, if the graph reaches two steps back.
+    written_in_place: bool = False
+    spent: bool = False  # A backward pass has freed some of it.
+    whole: bool = True
+    exact: bool = True  # It was walked whole, and every node shows what it saves.
+    numbers: frozenset[int] = frozenset()
+    landings: frozenset[int] = frozenset()  # One step's graph hangs on an earlier one's through these.
+    own_landings: frozenset[int] = frozenset()  # These look like the holder's own earlier values.
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the objects and the source around a holder say about it."""
+
+    name: str  # This is the last name on the path that the user's own code declares.
+    owner: str | None  # This class, function or module declares it. With the name, it identifies the bug.
+    sites: tuple[Site, ...] = ()  # These lines seem to store into it, likeliest first.
+    bound: float | None = None  # The holder's value stops here. Infinity is a bound of unknown size.
+    is_emptied: bool = False  # The code starts it afresh somewhere.
+    is_replaced: bool = False  # The code only assigns it new values, none built from the old.
+    stale_parameters: bool = False
+    in_threads: bool = False  # It is a variable of a function that many threads are running.
+    cycle: str | None = None
+    holder: str | None = None  # This names what no variable reaches.
+    targets: tuple[Path, ...] = ()  # These paths at or under it hold graphs or exceptions.
+
+
+@dataclass(frozen=True)
+class Holder:
     path: Path
     shape: Shape
-    since: int
-    points: list[Point]
+    points: tuple[Point, ...]  # They begin where it last began to grow.
     rises: int = 1
-    usual_peak: float | None = None
-    """If it has been seen to shrink: the value up to which that is expected again."""
+    emptied: tuple[float, float] | None = None  # It has been seen to shrink, after this low and this peak.
     in_scope: bool = True
-    graph: GraphView | None = None
+    graph: Graph | None = None
     graph_per_step: Layer | None = None
-    origin: Witness | None = None
-    """An early node of its graphs."""
-    spent: bool = False
-    """A backward pass has freed some of its graphs."""
-    spent_at: float | None = None
-    """Its value when that was first seen, since it last shrank."""
-    profile: Profile | None = None
+    origin_is_alive: bool = False  # An early node of its graphs is still alive.
+    spent: bool = False  # A backward pass has freed some of its graphs.
+    spent_at: float | None = None  # This was its value when that was first seen.
+    hints: Hints | None = None
     traces: int = 0
-    stored_at: Site | None = None
-    """As traced; the profile has what the source suggests."""
+    stored_at: Site | None = None  # This was traced, where the hints have what the source suggests.
     created_at: Site | None = None
+
+    @property
+    def key(self) -> tuple[Path, bool]:
+        """One path can gain entries and have a chain behind it."""
+        return self.path, self.shape is Shape.CHAIN
+
+    @property
+    def name(self) -> str | None:
+        if self.unreached:
+            return self.hints.holder if self.hints else None
+        return str(self.path).removesuffix(TRACEBACK)
 
     @property
     def unreached(self) -> bool:
         return self.path.scope == UNREACHED
 
     @property
+    def cycle(self) -> str | None:
+        return self.hints.cycle if self.hints else None
+
+    @property
+    def site(self) -> Site | None:
+        return self.stored_at or next(iter(self.hints.sites if self.hints else ()), None)
+
+    @property
     def established(self) -> bool:
-        """Three censuses have each found more."""
+        """Whether three snapshots have each found more."""
         return self.rises >= 2 and len(self.points) >= 2
+
+    @property
+    def since(self) -> int:
+        return self.points[0].step
 
     @property
     def latest(self) -> Point:
         return self.points[-1]
 
-    def add(self, point: Point) -> None:
-        first, last = self.points[0], self.latest
-        if point.step == last.step:
-            if point.value >= last.value:
-                return
-            self.points = self.points[:-1] or self.points
-        if point.value < last.value - 0.5 * (last.value - first.value):
-            self.restart(point)
-            return
-        self.rises += point.value > last.value
-        self.points.append(point)
-        if len(self.points) > _MOST_POINTS:
-            del self.points[1:-8:2]
-
-    def restart(self, point: Point) -> None:
-        low = min(point.value, self.points[0].value)
-        self.usual_peak = max(self.usual_peak or 0, low + _ABOVE_EARLIER_PEAK * (self.latest.value - low))
-        self.since, self.points, self.rises = point.step, [point], 0
-        self.origin = self.spent_at = None
-
-    def note_chain_from(self, step: int) -> None:
-        """A node of that step is alive. If the chain was cut, perhaps long before, a new one counts from there."""
-        if self.origin is None:
-            self.since, self.points = step, [Point(step, 0, {})]
-
-    def note_graph(self, view: GraphView, per_step: Layer, origin: Witness) -> None:
-        self.graph, self.graph_per_step, self.origin = view, per_step, self.origin or origin
-        if view.spent and self.spent_at is None:
-            self.spent, self.spent_at = True, self.latest.value
+    @property
+    def age(self) -> int:
+        return self.latest.step - self.since
 
     @property
-    def outlives_backward(self) -> bool:
-        """It has grown since. A graph built over many steps is spent too, just before it is dropped."""
-        return self.spent_at is not None and self.latest.value > self.spent_at
+    def gained(self) -> float:
+        return self.latest.value - self.points[0].value
+
+    @property
+    def value_rate(self) -> float:
+        return self.gained / max(1, self.age)
 
     def rise(self, key: str) -> float:
         return self.latest.tally.get(key, 0) - self.points[0].tally.get(key, 0)
 
     def rate(self, key: str) -> float:
-        """Per step, of one count or place in the tally."""
-        return self.rise(key) / max(1, self.latest.step - self.points[0].step)
+        return self.rise(key) / max(1, self.age)
 
     @property
-    def value_rate(self) -> float:
-        return (self.latest.value - self.points[0].value) / max(1, self.latest.step - self.points[0].step)
+    def outlives_backward(self) -> bool:
+        """Whether it has grown since it was spent. A graph over many steps is spent too, just before it is dropped."""
+        return self.spent_at is not None and self.latest.value > self.spent_at
 
     @property
     def keeps_graphs(self) -> bool:
@@ -128,7 +174,7 @@ class Suspect:
 
     @property
     def hides_memory(self) -> bool:
-        """It keeps extension objects or nodes whose size cannot be read."""
+        """Whether it keeps extension objects or nodes whose size cannot be read."""
         return self.rise(OPAQUE) > 0 or (self.keeps_graphs and not (self.graph and self.graph.exact))
 
     @property
@@ -145,24 +191,3 @@ class Suspect:
     @property
     def bytes_per_step(self) -> float:
         return sum(self.growth().values())
-
-    @property
-    def evenness(self) -> float:
-        """The later half's rate over the earlier half's."""
-        return _evenness(self.points)
-
-    def evenness_by_epochs(self, clock: Clock) -> float | None:
-        """If it grows only at epochs' ends. By steps, a few such stairs look as the censuses happened to fall."""
-        points = [point._replace(step=clock.epoch_ends(self.points[0].step, point.step)) for point in self.points]
-        within = [after.value - before.value for before, after in pairwise(points) if before.step == after.step]
-        return _evenness(points) if within and not any(within) and points[-1].step in _FEW_EPOCHS else None
-
-
-def _evenness(points: list[Point]) -> float:
-    first, last = points[0], points[-1]
-    if len(points) < 3:
-        return float(last.value > first.value)
-    middle = min(points[1:-1], key=lambda point: abs(2 * point.step - first.step - last.step))
-    early = (middle.value - first.value) / max(1, middle.step - first.step)
-    late = (last.value - middle.value) / max(1, last.step - middle.step)
-    return late / early if early > 0 else float(late > 0)

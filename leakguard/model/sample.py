@@ -10,6 +10,9 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 BYTES_PER_BLOCK = 64
 """The usual size of a small Python object, which the C allocator never sees."""
 
+HOST = "host"
+"""This is the place of all bytes that are on no device and in no worker."""
+
 Sample = dict[str, float]
 """Readings by name, in bytes or counts. What could not be measured is left out."""
 

@@ -5,12 +5,22 @@ from __future__ import annotations
 import bisect
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _POINTS_PER_AGE = 24
 
 
-class Series:
-    """Recent samples as they came, and older ones thinned to their floor, the more so the older."""
+class Series(NamedTuple):
+    steps: Sequence[int]
+    values: Sequence[float]
+
+    def since(self, step: int) -> Series:
+        first = bisect.bisect_left(self.steps, step)
+        return Series(self.steps[first:], self.values[first:])
+
+
+class History:
+    """Keeps recent samples as they came, and thins older ones to their floor, the more so the older."""
 
     def __init__(self) -> None:
         # Lists would hold Python objects, whose count is a signal.
@@ -18,14 +28,15 @@ class Series:
         self._thin_at = 256
 
     def add(self, step: int, value: float) -> None:
+        if self.steps and self.steps[-1] == step:
+            return
         self.steps.append(step)
         self.values.append(value)
         if len(self.steps) >= self._thin_at:
             self._thin()
 
-    def since(self, step: int) -> tuple[Sequence[int], Sequence[float]]:
-        first = bisect.bisect_left(self.steps, step)
-        return self.steps[first:], self.values[first:]
+    def series(self) -> Series:
+        return Series(self.steps[:], self.values[:])
 
     def _thin(self) -> None:
         now = self.steps[-1]

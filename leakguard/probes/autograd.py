@@ -40,7 +40,7 @@ class HeldGraph:
 
     since: int
     nodes_per_step: float
-    witness: graph.Witness
+    ref: graph.NodeRef
 
 
 class NodeCounter:
@@ -48,7 +48,7 @@ class NodeCounter:
 
     def __init__(self, clock: Clock) -> None:
         self.held: list[HeldGraph] = []
-        self.witnesses: list[graph.Witness] | None = None
+        self.refs: list[graph.NodeRef] | None = None
         """While this is a list, every pass is walked and its nodes are added to it."""
         self._clock = clock
         self._audits: list[_Audit] = []
@@ -64,7 +64,7 @@ class NodeCounter:
         """Between steps. Returns the earliest step after which it needs to see backward passes, or to plan again."""
         if self._turn >= self._verdict_turn >= self._next_turn:
             self._plan_next_audit()
-        if self.witnesses is not None:
+        if self.refs is not None:
             return 0
         return self._clock.step + max(self._next_turn - 1, self._verdict_turn) - self._clock.turns
 
@@ -77,7 +77,7 @@ class NodeCounter:
             self._turn_step = self._clock.step
             self._begin_turn()
         audit = self._audits[-1] if self._audits and self._audits[-1].turn == self._turn else None
-        if (audit is not None and len(audit.passes) < _MOST_PASSES) or self.witnesses is not None:
+        if (audit is not None and len(audit.passes) < _MOST_PASSES) or self.refs is not None:
             self._walk(roots, released, audit)
         self._pass_end = nodes_created()
 
@@ -100,7 +100,7 @@ class NodeCounter:
 
     def _unaudited(self, audited_rate: float) -> float:
         """Nodes behind known holders that no backward pass reaches."""
-        held = [each for each in self.held if each.witness.alive()]
+        held = [each for each in self.held if each.ref.alive()]
         rate = sum(each.nodes_per_step for each in held)
         if rate <= 1.1 * audited_rate:
             return 0.0
@@ -117,7 +117,7 @@ class NodeCounter:
     def _plan_next_audit(self) -> None:
         """Audit often just after marks begin to survive, and ever more rarely while nothing changes."""
         latest = self._audits[-1]
-        affordable = min(500.0, max(24.0, self._clock.steps_to_pay(self._cost, _SHARE_OF_TIME, least_step=1e-3)))
+        affordable = min(500.0, max(24.0, self._cost / _SHARE_OF_TIME / max(self._clock.step_seconds, 1e-3)))
         if latest.survivors():
             self._leaking_since = self._leaking_since or latest.turn
             gap = (self._turn - self._leaking_since) / 4
@@ -145,6 +145,6 @@ class NodeCounter:
         if audit is not None:
             made = max((head.number + 1 - first for head in walk.heads), default=0)
             audit.passes.append((walk.mark, max(0, made - walk.touched) if walk.cut_short else 0))
-        if self.witnesses is not None and len(self.witnesses) < 8 * graph.MOST_CLOSED:
-            self.witnesses += [visit.witness() for visit in walk.visits]
+        if self.refs is not None and len(self.refs) < 8 * graph.MOST_CLOSED:
+            self.refs += [visit.ref() for visit in walk.visits]
         self._cost += time.perf_counter() - started

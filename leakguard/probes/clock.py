@@ -6,29 +6,25 @@ import bisect
 import time
 from collections import deque
 
+from leakguard.model.evidence import Progress
 from leakguard.probes import backward
 from leakguard.torch_private import nodes_created
 
 NEVER = 2**62
-"""As a step."""
+"""No run reaches this step."""
 _STEPS_REMEMBERED = 2048
-_LEAST_STEP_SECONDS = 0.008  # faster steps are paced as if they took this long, or they would hardly be sampled
 
 
 class Clock:
     def __init__(self) -> None:
-        self.step = 0
-        """Batches of the main phase finished since the guard started."""
-        self.epoch_began = 0
+        self.step = 0  # This counts the batches of the main phase that have ended.
         self.epoch_length: int | None = None
-        self.turns = self.retaining_turns = 0
-        """The steps that had a backward pass, and those with one that left the graph, or part of it, in place."""
+        self.turns = self.retaining_turns = 0  # These count the steps with a backward pass, as in `Progress`.
         self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
         self.now = time.perf_counter()
-        self.step_seconds = 0.0
-        """Wall time per step, smoothed, without the guard's own pauses."""
-        self.exact = False
-        """Whether a step with nothing else to do is timed, and its nodes told from its neighbours'."""
+        self.step_seconds = 0.0  # This is wall time, smoothed, without the guard's own pauses.
+        self.exact = False  # While this is set, an idle step is timed and its nodes are told from its neighbours'.
+        self.closing = False
         self._last, self._timed_step = self.now, 0
         self._epoch_ends: deque[int] = deque(maxlen=64)
         self._boundaries = deque([nodes_created()], maxlen=_STEPS_REMEMBERED)
@@ -48,31 +44,26 @@ class Clock:
         if not (steps := self.step - self._timed_step):
             return
         self.now = now = time.perf_counter()
-        kept = (0.5 if self._timed_step < 15 else 0.97) ** steps  # the first steps are slow, so they are soon forgotten
+        kept = (0.5 if self._timed_step < 15 else 0.97) ** steps  # The slow first steps are soon forgotten.
         self.step_seconds = kept * self.step_seconds + (1 - kept) * (now - self._last) / steps
         self._last, self._timed_step = now, self.step
         first = self._boundaries[-1]
-        made = nodes_created() - first
+        made = max(0, nodes_created() - first)  # Each thread numbers its own nodes.
         self._boundaries.extend([first + made * done // steps for done in range(1, steps + 1)])
-
-    def steps_to_pay(self, seconds: float, share: float, least_step: float = _LEAST_STEP_SECONDS) -> float:
-        """The steps over which work that takes `seconds` comes to `share` of the time."""
-        return seconds / (share * max(self.step_seconds, least_step))
 
     def discount(self, seconds: float) -> None:
         self._last += seconds
 
-    def end_epoch(self) -> None:
-        if self.step > self.epoch_began:
+    def end_epoch(self, next_length: int | None = None) -> None:
+        """The next epoch is expected to be `next_length` steps long; with 0, as long as this one."""
+        length = self.step - (self._epoch_ends[-1] if self._epoch_ends else 0)
+        if length:
             self._epoch_ends.append(self.step)
-            self.epoch_began = self.step
+        self.epoch_length = (length or self.epoch_length) if next_length == 0 else next_length
 
-    def epoch_ends(self, since: int, until: int) -> int:
-        """How many epochs ended in that stretch with a step still to come in it; the latest few only."""
-        return sum(since <= end < until for end in self._epoch_ends)
-
-    def steps_left_in_epoch(self) -> int | None:
-        return None if self.epoch_length is None else max(0, self.epoch_length - (self.step - self.epoch_began))
+    def progress(self) -> Progress:
+        ends = tuple(self._epoch_ends)
+        return Progress(self.step, ends, self.epoch_length, self.turns, self.retaining_turns, self.closing)
 
     @property
     def first_node_of_step(self) -> int:

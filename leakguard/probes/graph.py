@@ -22,7 +22,7 @@ from leakguard.torch_private import Node, TensorBase
 MOST_CLOSED = 500
 POOL = 1450  # with one closed walk and a little slack, under 2,000 on any path
 
-_MARK, _WITNESS = "leakguard.mark", "leakguard.witness"
+_MARK, _REF = "leakguard.mark", "leakguard.ref"
 
 
 class _Token:
@@ -67,14 +67,14 @@ class Visit:
         """Whether a backward pass freed the node, and what it still saves."""
         return torch_private.saved_state(self.node, self.node.metadata[_MARK].released)
 
-    def witness(self) -> Witness:
+    def ref(self) -> NodeRef:
         """Something to keep instead of the node, that tells whether it is alive."""
-        token = self.node.metadata.setdefault(_WITNESS, _Token())
-        return Witness(weakref.ref(token), self.number, self.node.name())
+        token = self.node.metadata.setdefault(_REF, _Token())
+        return NodeRef(weakref.ref(token), self.number, self.node.name())
 
 
 @dataclass(frozen=True, slots=True)
-class Witness:
+class NodeRef:
     _token: weakref.ref[_Token]
     number: int
     name: str

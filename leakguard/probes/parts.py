@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from leakguard.alerts import log
+from leakguard.fuse import passed_over
 from leakguard.model.sample import Sample
 
 
@@ -17,7 +17,6 @@ class StepParts:
 
     def __init__(self, level: Callable[[], tuple[float, float]]) -> None:
         self.seconds = 0.0
-        """What the reads have cost."""
         self._level = level
         self._added: Sample = {}
         self._last = self._read()
@@ -39,10 +38,8 @@ class StepParts:
 
     def _read(self) -> tuple[float, float] | None:
         started = time.thread_time()
-        try:
-            return self._level()
-        except Exception as error:
-            log.debug("measuring a part of the step failed", exc_info=error)
-            return None
-        finally:
-            self.seconds += time.thread_time() - started
+        level = None
+        with passed_over("measuring a part of the step"):
+            level = self._level()
+        self.seconds += time.thread_time() - started
+        return level

@@ -96,12 +96,10 @@ class StepGuard:
 
     def _begin(self) -> Guard:
         # These load torch, which the script has done by now.
-        from leakguard.engine.guard import Guard, Setting
+        from leakguard.engine.guard import Guard, RunInfo
         from leakguard.report.outputs import Destination
 
         adopt_package(self._module)
         show_findings_whatever_the_filters()
-        setting = Setting(lambda: Destination(self._log_dir), phase=_PHASES[self._steps.source], first_step=self._count)
-        guard = Guard(self._config, self._book, setting)
-        guard.listen()
-        return guard
+        setting = RunInfo(lambda: Destination(self._log_dir), phase=_PHASES[self._steps.source], first_step=self._count)
+        return Guard(self._config, self._book, setting)

@@ -8,10 +8,10 @@ import pytest
 import pytorch_lightning
 import torch
 from isolation import isolated
-from runs import Behaviour, Model, block, guarded, leak_warnings, loader, trainer
 
 import leakguard
 from leakguard.model.sample import MIB
+from runs import Behaviour, Model, block, guarded, leak_warnings, loader, trainer
 
 GROWTH = {"host_rss": {"growth": "100 MiB"}}
 

@@ -169,6 +169,16 @@ def test_a_guard_that_fails_does_not_pass_the_test(part):
         assert_no_leak(lambda: kept.append(torch.ones(2**14)))
 
 
+@isolated
+def test_the_users_own_freeze_stays():
+    gc.freeze()
+    frozen = gc.get_freeze_count()
+    assert_no_leak(lambda: None)
+    assert gc.get_freeze_count() > 0.99 * frozen
+    with pytest.raises(LeakError, match="total"):
+        assert_no_leak(running_total(leaky=True))
+
+
 def test_arguments_that_could_never_fail_are_refused():
     with pytest.raises(TypeError, match="step_fn"):
         leakguard.assert_no_leak(None)

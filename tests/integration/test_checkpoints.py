@@ -9,10 +9,10 @@ import lightning
 import pytest
 import torch
 from isolation import isolated
-from runs import Model, loader, trainer
 
 import leakguard
 from leakguard.model.finding import Finding, Site
+from runs import Model, loader, trainer
 
 GROWTH = {"host_heap": {"growth": "4 MiB"}}
 

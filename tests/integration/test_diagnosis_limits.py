@@ -15,8 +15,6 @@ from isolation import isolated
 from torch import nn
 
 import leakguard
-from leakguard.inspect.heap.census import Census
-from leakguard.inspect.heap.roots import Path, Root
 
 
 def leak(steps=150, **settings):
@@ -162,12 +160,6 @@ def test_among_ten_million_objects_a_holder_is_named_and_an_unfinished_search_sa
     assert named.holder == "kept[]"
     assert unknown.cause == "unknown" and "did not finish" in str(unknown) and "why_alive" in unknown.fix
     assert dataset
-
-
-def test_a_census_stops_when_its_time_is_up():
-    roots = [Root(Path("table"), [[[index] for index in range(100)]])]
-    assert Census().count(roots).finished
-    assert not Census(seconds=0).count(roots).finished
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stack size is Linux's")

@@ -98,9 +98,9 @@ def test_each_bug_warns_once_and_the_run_ends_with_a_summary():
 
 @isolated
 def test_diagnosis_leaves_no_reference_to_what_it_saw():
-    from leakguard.judge import garbage
+    from leakguard.inspect import inspector
 
-    garbage.gc = type("NoCollections", (), {"collect": staticmethod(lambda *_: 0)})
+    inspector.gc = type("NoCollections", (), {"collect": staticmethod(lambda *_: 0)})
     model = Model()
     model.capacity = 10**6  # a bound to look up, which takes the search through the user's objects once more
     train(model, steps=2)

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 from isolation import isolated
 
-from leakguard.inspect.inspector import Searcher
+from leakguard.inspect.inspector import Inspector
 
 LOOP = """
 import array, atexit, collections, contextvars, copy, functools, heapq, io, threading, types, weakref
@@ -186,8 +186,8 @@ FILLING = "replay = collections.deque(maxlen=10_000); seen = []\n---\nreplay.app
 
 @isolated
 def test_a_buffer_that_is_still_filling_is_searched_ever_more_rarely(tmp_path):
-    steps, census = [], Searcher.census
-    Searcher.census = lambda self, *how: steps.append(self._clock.step) or census(self, *how)
+    steps, census = [], Inspector.snapshot
+    Inspector.snapshot = lambda self, *how: steps.append(self._clock.step) or census(self, *how)
     assert run(FILLING, tmp_path, steps=1200) == []
     assert 1 <= len([step for step in steps if step > 400]) <= 3 and steps[-1] < 1200
 

@@ -15,10 +15,10 @@ import pytest
 import torch
 from drawn import told
 from isolation import isolated
-from runs import Model, block, guarded, leak_warnings, loader, trainer
 
 import leakguard
 from leakguard import torch_private
+from runs import Model, block, guarded, leak_warnings, loader, trainer
 
 GROWTH = {"host_heap": {"growth": "10 MiB"}}
 

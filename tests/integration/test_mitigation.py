@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from fake_hardware import FakeCuda
 from isolation import isolated
-from runs import block, events, guarded, leak_warnings
 
 import leakguard
 from leakguard import torch_private
 from leakguard.mitigate.frames import clear_frames
 from leakguard.model.sample import KIB, MIB
 from leakguard.probes.heap import HeapProbe
+from runs import block, events, guarded, leak_warnings
 
 needs_proofs = pytest.mark.skipif(
     not torch_private.SEES_SAVED_DATA, reason="this torch cannot show that a node is freed without unpacking it"

@@ -17,12 +17,12 @@ import torch.distributed.fsdp
 import two_ranks
 from command import fresh
 from isolation import isolated
-from runs import Model, events, loader, trainer
 from two_ranks import GROWTH, LOOPBACK, free_port, on_two_ranks, plain_loop
 
 import leakguard
 from leakguard.engine.ranks import Peers
 from leakguard.model.sample import MIB
+from runs import Model, events, loader, trainer
 
 has_fsdp = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="FSDP on CPU needs torch 2.6")
 

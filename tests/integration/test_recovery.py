@@ -7,10 +7,10 @@ import pytest
 import torch
 from fake_hardware import FakeCuda
 from isolation import isolated
-from runs import block, leak_warnings
 
 import leakguard
 from leakguard.model.sample import GIB, MIB
+from runs import block, leak_warnings
 
 
 class Net(torch.nn.Module):

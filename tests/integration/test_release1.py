@@ -9,10 +9,10 @@ import pytest
 import torch
 from command import fresh, report
 from isolation import isolated
-from runs import QUIET, block, events, loader
 
 import leakguard
 from leakguard.cli import main
+from runs import QUIET, block, events, loader
 
 STORED = Path(__file__).parents[1] / "stored" / "release1"
 OFFERED = {key: set(names) for key, names in json.loads((STORED / "offered.json").read_text()).items()}

@@ -6,37 +6,35 @@ first, and so the shortest, path to reach it. A large group is sampled and scale
 
 from __future__ import annotations
 
-import time
+import math
+import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from leakguard.inspect.heap import sizes
-from leakguard.inspect.heap.edges import ITEMS, edges
+from leakguard.inspect.heap.edges import edges
 from leakguard.inspect.heap.layout import Kind, Layout, Layouts
-from leakguard.inspect.heap.roots import UNREACHED, Path, Root
-from leakguard.inspect.heap.sizes import HOST
+from leakguard.inspect.heap.roots import Root, follow
+from leakguard.inspect.usercode import class_attribute
+from leakguard.model.holder import FRAMES, GRAPHS, HANDLES, OPAQUE, SHARED, SHOWN, STORED, TENSORS, bytes_in
+from leakguard.model.path import ITEMS, UNREACHED, Path
+from leakguard.model.sample import HOST
 from leakguard.probes.graph import has_graph
 
-SECONDS = 0.3
-_MOST_OBJECTS = 150_000
+_WORK_PER_PAUSE = 50_000  # This counts objects and references, and takes about 0.2 s. A count keeps paths repeatable.
+_MOST_OBJECTS = 300_000
 _MOST_IN_GROUP = 2048
 _MOST_LABELS = 32
 _HEADS_KEPT = 4
 _UNCOUNTED = (Kind.SHARED, Kind.OWN)
+_CAN_WAIT = (Kind.MODULE, Kind.INSTANCE, Kind.CLASS, Kind.FUNCTION)
 
 Tally = defaultdict[str, float]
-"""Bytes by place (`host`, `cuda:0`), and these counts, whose names start with `#`."""
-TENSORS, GRAPHS, HANDLES, FRAMES, OPAQUE = "#tensors", "#graphs", "#handles", "#frames", "#opaque"
-SHARED = "#shared"  # the handles that are tensors in shared memory
-STORED, SHOWN = "#stored", "#shown"  # bytes of tensor and array storage, and the bytes that their views show
-
-
-def bytes_in(tally: dict[str, float]) -> dict[str, float]:
-    return {place: amount for place, amount in tally.items() if place[0] != "#"}
+Collect = Callable[[], list[Root]]
 
 
 @dataclass(slots=True, eq=False)
@@ -46,56 +44,101 @@ class Branch:
     items: float = 0.0
     capacity: float = 0.0
     own: Tally = field(default_factory=lambda: defaultdict(float))
-    total: Tally = field(default_factory=lambda: defaultdict(float))
-    """With everything below."""
-    heads: list[torch.Tensor] = field(default_factory=list)
-    """The last few tensors here that have a graph."""
+    total: Tally = field(default_factory=lambda: defaultdict(float))  # This includes everything below.
+    heads: list[torch.Tensor] = field(default_factory=list)  # These are the last few tensors here with a graph.
 
 
-_Group = list[tuple[Sequence[Any], float]]  # objects, and how many each stands for
+_Group = list[tuple[Sequence[Any], float]]  # Each part has objects, and how many each of them stands for.
 
 
 class Census:
-    """Holds the user's objects, so it must not outlive the hook call."""
+    """Holds the user's objects, so it must not outlive the hook call except in `pause`."""
 
-    def __init__(self, seconds: float = SECONDS) -> None:
+    def __init__(self) -> None:
         self.branches: dict[Path, Branch] = {}
         self.roots: dict[Path, Root] = {}
         self.seen: dict[int, Any] = {}
         self.storages: set[int] = set()
-        self.reached_storages = self.storages
-        """Those that variables hold."""
-        self.loaders: list[Any] = []
-        self.cycles: dict[Path, Path] = {}
-        """For an unreached root: the path that leads from it back to itself."""
+        self.reached_storages = self.storages  # Variables hold these.
+        self.loaders: list[weakref.ref[Any]] = []
+        self.cycles: dict[Path, Path] = {}  # Each leads from an unreached root back to itself.
         self.finished = True
         self._layouts = Layouts()
         self._queue: deque[tuple[Branch, _Group]] = deque()
         self._unreached: dict[int, Path] = {}
-        self._seconds_left = seconds
+        self._work = self._summed = 0
 
     def count(self, roots: Iterable[Root]) -> Census:
-        """Add what these roots reach and earlier ones did not."""
-        known = len(self.branches)
+        """Add what these roots reach and earlier ones did not, as far as one pause allows."""
+        self._enter(roots)
+        self._drain(self._work + 2 * _WORK_PER_PAUSE)
+        self._sum_up()
+        return self
+
+    def walk(self, collect: Collect) -> Iterator[None]:
+        """Count in as many pauses as it takes. Where it breaks off, it keeps weak references to go on from."""
+        self._enter(collect())
+        while waiting := self._drain(_WORK_PER_PAUSE * 3 // 2, wait_from=_WORK_PER_PAUSE):
+            yield from self.pause(collect)
+            for branch, parts in waiting:
+                self._queue.append((branch, [([ref() for ref in refs], weight) for refs, weight in parts]))
+        self._sum_up()
+
+    def pause(self, collect: Collect) -> Iterator[None]:
+        """If much work has been done, let go of the user's objects for a step, and then find them again."""
+        if self._work < _WORK_PER_PAUSE // 2:
+            return
+        self.roots, self.seen, self._layouts, self._work = {}, dict.fromkeys(self.seen), Layouts(), 0
+        for branch in self.branches.values():
+            branch.heads = []
+        yield
+        self.roots = {path: Root(path, []) for path, branch in self.branches.items() if branch.parent is None}
+        self.roots |= {root.path: root for root in collect() if root.path in self.roots}
+        for path, branch in self.branches.items():
+            if branch.own.get(GRAPHS):
+                found = follow(self.roots[path.upto(0)].objects, path.labels)[-1]
+                branch.heads = [each for each in found if issubclass(type(each), torch.Tensor) and has_graph(each)][
+                    -_HEADS_KEPT:
+                ]
+
+    def _enter(self, roots: Iterable[Root]) -> None:
         for root in roots:
-            self.roots[root.path] = root
-            branch = self.branches[root.path] = Branch(root.path, None, len(root.objects))
-            self._queue.append((branch, [(root.objects, 1.0)]))
             if root.path.scope == UNREACHED:
                 if not self._unreached:
                     self.reached_storages = set(self.storages)
                 self._unreached.update(dict.fromkeys(map(id, root.objects[-64:]), root.path))
-        deadline = time.thread_time() + self._seconds_left
-        while self._queue and len(self.seen) < _MOST_OBJECTS and time.thread_time() < deadline:
-            self._visit(*self._queue.popleft())
-        self._seconds_left = deadline - time.thread_time()
-        self.finished &= not self._queue
-        self._queue.clear()
-        for branch in reversed(list(self.branches.values())[known:]):
+            elif len(root.objects) == 1 and self._is_code(root.objects[0]):
+                continue
+            self.roots[root.path] = root
+            branch = self.branches[root.path] = Branch(root.path, None, len(root.objects))
+            self._queue.append((branch, [(root.objects, 1.0)]))
+
+    def _drain(self, most_work: int, wait_from: float = math.inf) -> list[tuple[Branch, _Group]]:
+        """Returns the groups that were put off, as weak references."""
+        waiting: list[tuple[Branch, _Group]] = []
+        while self._queue:
+            branch, group = self._queue.popleft()
+            if self._work >= wait_from and all(self._can_wait(thing) for things, _ in group for thing in things):
+                waiting.append((branch, [(list(map(weakref.ref, things)), weight) for things, weight in group]))
+            elif self._work < most_work and len(self.seen) < _MOST_OBJECTS:
+                self._visit(branch, group)
+            else:  # A branch that was never counted would seem to grow in a census that gets further.
+                self.finished = False
+                if not branch.own:
+                    self.branches.pop(branch.path, None)
+        return waiting
+
+    def _can_wait(self, thing: object) -> bool:
+        layout = self._layouts.of(thing)
+        return layout.kind in _CAN_WAIT and class_attribute(layout.cls, "__weakrefoffset__") != 0
+
+    def _sum_up(self) -> None:
+        branches = list(self.branches.values())
+        for branch in reversed(branches[self._summed :]):
             _add(branch.total, branch.own)
             if branch.parent is not None:
                 _add(branch.parent.total, branch.total)
-        return self
+        self._summed = len(branches)
 
     def below(self, path: Path) -> list[Branch]:
         """The branch at `path` and all under it."""
@@ -116,6 +159,7 @@ class Census:
 
     def _visit(self, branch: Branch, group: _Group) -> None:
         members = self._unseen(branch, group)
+        self._work += len(members)
         most = max(8, _MOST_IN_GROUP // max(1, len(members)))
         storages: dict[int, tuple[sizes.Block, float]] = {}
         groups: dict[str, tuple[Branch, _Group]] = {}
@@ -124,6 +168,7 @@ class Census:
             if layout.kind is Kind.ATOM:
                 continue
             for edge in edges(thing, layout, most):
+                self._work += 1
                 if edge.label not in groups:
                     if len(edge.children) == 1 and edge.label != ITEMS and self._is_trivial(edge.children[0]):
                         continue
@@ -145,7 +190,13 @@ class Census:
         layout = self._layouts.of(thing)
         if layout.kind in (Kind.MAPPING, Kind.SEQUENCE):
             return not layout.user_classes and not layout.base.__len__(thing)
-        return layout.kind in _UNCOUNTED or (layout.kind is Kind.ATOM and sizes.own_bytes(thing, layout) < 128)
+        return sizes.own_bytes(thing, layout) < 128 if layout.kind is Kind.ATOM else self._is_code(thing)
+
+    def _is_code(self, thing: Any) -> bool:
+        kind = self._layouts.of(thing).kind
+        if kind is Kind.FUNCTION:
+            return not (thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__ or thing.__dict__)
+        return kind in _UNCOUNTED and thing is not None
 
     def _unseen(self, branch: Branch, group: _Group) -> list[tuple[Any, Layout, float]]:
         entries = [(thing, weight) for things, weight in group for thing in things]
@@ -190,17 +241,17 @@ class Census:
         elif layout.hides_memory:
             own[OPAQUE] += weight
         elif issubclass(layout.cls, torch.utils.data.DataLoader):
-            self.loaders.append(thing)
+            self.loaders.append(weakref.ref(thing))
         if branch.path.labels[-1:] == (".base",):
-            own[SHOWN] = 0  # only the views above are in the user's hands
+            own[SHOWN] = 0  # Only the views above are in the user's hands.
 
     def _child(self, branch: Branch, label: str) -> Branch:
         labels = branch.path.labels
         if len(labels) >= _MOST_LABELS:
             return branch
         if labels.count(label) >= (8 if label == ITEMS else 3):
-            # A linked structure: fold it onto itself, so that its length shows as a count.
-            return self.branches[branch.path.upto(len(labels) - labels[::-1].index(label))]
+            # A linked structure is folded onto itself, so that its length shows as a count.
+            return self.branches.get(branch.path.upto(len(labels) - labels[::-1].index(label)), branch)
         path = Path(branch.path.root, branch.path.scope, (*labels, label))
         if path not in self.branches:
             self.branches[path] = Branch(path, branch)

@@ -11,6 +11,7 @@ import contextlib
 import contextvars
 import gc
 import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, FunctionType, TracebackType
@@ -23,11 +24,9 @@ from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap.frames import stack, variables
 from leakguard.inspect.heap.layout import LRU_CACHE, Kind, Layout, Layouts, kind_of
 from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
+from leakguard.model.path import GRAD, ITEMS, TRACEBACK
 from leakguard.torch_private import TensorBase
 
-ITEMS = "[]"
-TRACEBACK = ".__traceback__"
-GRAD = ".grad"
 _MOST_NAMED_KEYS = 16
 _MOST_SKIPPED = 500_000
 _has_digit = re.compile(r"\d").search
@@ -110,7 +109,7 @@ def _sequence(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
         yield from _attribute_edges(dict(zip(names, tuple.__iter__(thing), strict=True)))
         return
     weight = length / len(sample)
-    filled = [entry for entry in sample if entry is not None]
+    filled = list(itertools.compress(sample, map(operator.is_not, sample, itertools.repeat(None))))
     capacity = collections.deque.maxlen.__get__(thing) if base is collections.deque else None
     if capacity is None and base is list and len(filled) < len(sample):
         capacity = length  # a table of slots

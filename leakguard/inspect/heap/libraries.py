@@ -5,41 +5,41 @@ from __future__ import annotations
 import collections
 import gc
 import linecache
-from collections.abc import Container
+from collections.abc import Generator
 from types import ModuleType
 from typing import Any
 
 from leakguard.inspect.heap import unreachable
+from leakguard.inspect.heap.census import Census, Collect
 from leakguard.inspect.heap.layout import Kind
-from leakguard.inspect.heap.roots import Path
 from leakguard.inspect.heap.routes import Search
 from leakguard.inspect.quiet import all_tracked_objects
 from leakguard.inspect.usercode import is_user_file, module_globals, module_of
+from leakguard.model.path import Path
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _LEAST_LENGTH = 2
 _LEAST_GAIN = 2
 _MOST_AT_ONCE = 24
 _SEARCH_SECONDS = 0.25
-_OBJECTS_A_PAUSE = 150_000
-_OVERLAP = 2000  # objects that die between two pauses shift the rest
+_OBJECTS_A_PAUSE = 250_000
+_OVERLAP = 2000  # Objects that die between two pauses shift the rest.
 
 
-class Scan:
-    """The lengths of all mutable containers that are not the guard's, by id, taken over several short pauses."""
+class _Scan:
+    """The lengths of all mutable containers that are not the guard's, by id."""
 
     def __init__(self) -> None:
         self.lengths: dict[int, int] = {}
-        self.homes: dict[int, str] = {}
-        """For a container that is an attribute: its owner's module."""
+        self.homes: dict[int, str] = {}  # A container that is an attribute has its owner's module here.
         self.own = {id(linecache.cache)}
-        self.finished = False
         self._position = 0
 
-    def advance(self) -> None:
+    def advance(self) -> bool:
+        """Measure as many as one pause allows. Returns whether those were the last."""
         things = all_tracked_objects()
         end = self._position + _OBJECTS_A_PAUSE
-        self.finished = end >= len(things)
+        finished = end >= len(things)
         things, self._position = things[self._position : end], end - _OVERLAP
         self.own.update(map(id, _containers_of([is_user_file])))
         for kind, base, group in unreachable.by_type(things):
@@ -55,6 +55,7 @@ class Scan:
                     self._note(str(names.get("__name__")), _containers(list(names.values())))
             elif issubclass(base, _CONTAINERS):
                 self._measure(group, base)
+        return finished
 
     def _note(self, home: str, attributes: list[Any]) -> None:
         self.homes.update(dict.fromkeys(map(id, attributes), home))
@@ -77,37 +78,28 @@ def _containers(things: list[Any]) -> list[Any]:
     return [thing for thing in things if issubclass(type(thing), _CONTAINERS)]
 
 
-class Strays:
+class Libraries:
     def __init__(self) -> None:
-        self.steps = (0, 0)
-        """Of the first scan and the latest."""
-        self.unnamed: dict[int, str | None] = {}
-        """The ids of containers that have grown, each with its home if that is known."""
         self._first: dict[int, int] = {}
         self._dealt_with: set[int] = set()
 
-    @property
-    def compared(self) -> int:
-        return self.steps[1] - self.steps[0]
-
-    def is_due(self, step: int) -> bool:
-        """A scan is dear, so each compares at least twice as many steps as the last."""
-        return step - self.steps[0] >= 2 * self.compared
-
-    def compare(self, scan: Scan, step: int, reached: Container[int]) -> None:
-        lengths = {key: size for key, size in scan.lengths.items() if key not in reached and key not in scan.own}
-        self.steps = self.steps[0] or step, step
-        self._first = {key: self._first.get(key, size) for key, size in lengths.items()}
-        gains = {key: size - self._first[key] for key, size in lengths.items()}
-        grown = [key for key, gain in gains.items() if gain >= _LEAST_GAIN and key not in self._dealt_with]
-        grown.sort(key=gains.__getitem__, reverse=True)
-        self.unnamed = {key: scan.homes.get(key) for key in grown[:_MOST_AT_ONCE]}
-
-    def name(self) -> list[Path]:
-        """Any module that imports a logger leads to all of them; the one that defines it gives the natural name."""
-        wanted, self.unnamed = self.unnamed, {}
+    def growing(self, collect: Collect) -> Generator[None, None, list[Path]]:
+        """The paths of the containers that no variable reaches, and that have grown since the first scan."""
+        scan = _Scan()
+        while not scan.advance():
+            yield
+        lengths = {key: length for key, length in scan.lengths.items() if key not in scan.own}
+        self._first = {key: self._first.get(key, length) for key, length in lengths.items()}
+        gains = {key: length - self._first[key] for key, length in lengths.items() if key not in self._dealt_with}
+        if not (grown := {key for key, gain in gains.items() if gain >= _LEAST_GAIN}):
+            return []
+        yield
+        grown -= Census().count(collect()).seen.keys()
+        wanted = sorted(grown, key=gains.__getitem__, reverse=True)[:_MOST_AT_ONCE]
         self._dealt_with.update(wanted)
-        routes = Search(wanted, None, _SEARCH_SECONDS / 2, only={*filter(None, wanted.values())}).routes
-        if rest := wanted.keys() - routes.keys():
+        yield
+        # Any module that imports a logger leads to all of them, but the one that defines it gives the natural name.
+        routes = Search(wanted, None, _SEARCH_SECONDS / 2, only={scan.homes.get(key, "") for key in wanted}).routes
+        if rest := wanted - routes.keys():
             routes |= Search(rest, None, _SEARCH_SECONDS).routes
         return sorted({route.path for route in routes.values() if route.path.labels}, key=str)

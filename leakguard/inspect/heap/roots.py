@@ -2,49 +2,21 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from leakguard.inspect.heap import edges
 from leakguard.inspect.heap.frames import scope_name, user_frames, variables
 from leakguard.inspect.heap.layout import Layouts
 from leakguard.inspect.usercode import is_user_module, module_globals
+from leakguard.model.path import Path
 
 Named = Callable[[], Mapping[str, object]]
 """Gives the objects that a framework knows by role: `model`, `optimizer`, `dataset`."""
-
-UNREACHED = "<unreached>"
-"""The scope of objects that no variable reaches."""
-
-_REPEATS = re.compile(r"((?:\.\w+|\.<[\w ]+>|\[\])+?)\1{2,}")
-
-
-class Path(NamedTuple):
-    root: str
-    scope: str | None = None
-    labels: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return self.root + _REPEATS.sub(r"\1\1...", "".join(self.labels))
-
-    def upto(self, length: int) -> Path:
-        return Path(self.root, self.scope, self.labels[:length])
-
-    @property
-    def is_linked(self) -> bool:
-        """Whether it ends in a chain of objects, each of which refers to the next."""
-        return str(self).endswith("...") and self.labels[-1] != edges.ITEMS
-
-    def before_links(self) -> Path:
-        """The path to a chain's first object."""
-        return self.upto(self.labels.index(self.labels[-1])) if self.is_linked else self
-
-    def ancestors(self) -> Iterator[Path]:
-        return (self.upto(length) for length in range(len(self.labels)))
 
 
 @dataclass
@@ -53,10 +25,8 @@ class Root:
 
     path: Path
     objects: list[Any]
-    code: CodeType | None = None
-    """The function whose local this is."""
-    file: str | None = None
-    """The file whose global this is."""
+    code: CodeType | None = None  # It is a local of this function.
+    file: str | None = None  # It is a global of this file.
 
 
 @dataclass
@@ -82,16 +52,17 @@ class Roots:
     def _all(self) -> Iterator[Root]:
         for name, value in self.named().items():
             yield Root(Path(name), [value])
-        namespaces: dict[int, dict[str, Any]] = {}
-        for frame in user_frames():
-            namespaces[id(frame.f_globals)] = frame.f_globals
+        frames = user_frames()
+        for frame in frames:
             for name, value in variables(frame).items():
                 yield Root(Path(name, scope_name(frame.f_code)), [value], code=frame.f_code)
-        for name, module in list(sys.modules.items()):
-            if is_user_module(name):
-                namespaces[id(module_globals(module))] = module_globals(module)
-        for namespace in namespaces.values():
-            yield from _globals(namespace)
+        # Listing the user's modules takes milliseconds, which finding one of a running frame's globals is spared.
+        modules = (module_globals(module) for name, module in list(sys.modules.items()) if is_user_module(name))
+        seen: set[int] = set()
+        for namespace in itertools.chain((frame.f_globals for frame in frames), modules):
+            if id(namespace) not in seen:
+                seen.add(id(namespace))
+                yield from _globals(namespace)
         for path in self.adopted:
             start = module_globals(sys.modules.get(path.root)).get(path.labels[0][1:])
             yield Root(Path(str(path)), follow([start], path.labels[1:])[-1])

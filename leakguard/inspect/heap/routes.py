@@ -18,8 +18,9 @@ import torch
 from leakguard import torch_private
 from leakguard.inspect.heap import edges
 from leakguard.inspect.heap.layout import Kind, Layouts, kind_of
-from leakguard.inspect.heap.roots import Path, Root
+from leakguard.inspect.heap.roots import Root
 from leakguard.inspect.usercode import is_user_module, module_globals
+from leakguard.model.path import ITEMS, Path
 
 _MOST_ENTRIES = 200_000  # of one container
 _MOST_OBJECTS = 1_200_000
@@ -150,7 +151,7 @@ def _route(start: Path, chain: list[Any], in_library: bool) -> Route:
     while len(chain) > 1:
         label, hops = _label(chain, layouts)
         labels.append(label)
-        typed += _index(chain[0], chain[hops], layouts) if label == edges.ITEMS else label
+        typed += _index(chain[0], chain[hops], layouts) if label == ITEMS else label
         chain = chain[hops:]
     return Route(Path(start.root, start.scope, tuple(labels)), typed)
 
@@ -179,4 +180,4 @@ def _index(container: Any, child: object, layouts: Layouts) -> str:
     for key, value in entries:
         if value is child and type(key) in (int, str):
             return f"[{key}]" if layout.kind is Kind.MODULE else f"[{key!r}]"[:60]
-    return edges.ITEMS
+    return ITEMS

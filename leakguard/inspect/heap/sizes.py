@@ -12,9 +12,9 @@ import torch
 
 from leakguard import torch_private
 from leakguard.inspect.heap.layout import Kind, Layout
+from leakguard.model.sample import HOST
 from leakguard.torch_private import TensorBase
 
-HOST = "host"
 TENSOR_BYTES = 400
 """A tensor's own structures in host memory, whatever its device."""
 NODE_BYTES = 600

@@ -11,9 +11,10 @@ from typing import Any
 from leakguard import torch_private
 from leakguard.inspect.heap.edges import grad_of
 from leakguard.inspect.heap.layout import Kind, kind_of
-from leakguard.inspect.heap.roots import UNREACHED, Path, Root
+from leakguard.inspect.heap.roots import Root
 from leakguard.inspect.quiet import all_tracked_objects
 from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
+from leakguard.model.path import UNREACHED, Path
 from leakguard.probes.graph import has_graph
 
 WITH_GRAD_GRAPH, WITH_GRAPH, PLAIN = "tensor with a graph in .grad", "tensor with a graph", "tensor"

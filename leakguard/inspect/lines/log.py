@@ -18,6 +18,7 @@ from leakguard.inspect.heap.layout import Kind, Layouts
 from leakguard.inspect.lines.tracer import Line, Tracer
 from leakguard.inspect.source.statements import site
 from leakguard.model.finding import Site
+from leakguard.model.path import ITEMS
 
 _MOST_PARENTS = 32
 _MOST_RECORDS = 50_000
@@ -65,7 +66,7 @@ class Watch:
 
     def _length(self, parent: object) -> float:
         layout = self._layouts.of(parent)
-        if layout.kind is Kind.MAPPING and self._labels == (edges.ITEMS,):
+        if layout.kind is Kind.MAPPING and self._labels == (ITEMS,):
             return dict.__len__(parent)  # type: ignore[arg-type]
         return sum(
             edge.entries for edge in edges.edges(parent, layout, _MOST_COMPARED) if edge.label == self._labels[0]
@@ -98,9 +99,6 @@ class LineLog:
         for watch in self._watches:
             watch.release()
 
-    def forget_levels(self) -> None:
-        self._levels, self._lines, self._records = array("d"), [], 0
-
     def _after_line(self, line: Line) -> None:
         for watch in self._watches:
             watch.after(line)
@@ -131,6 +129,7 @@ class LineLog:
             allocated[line] += int(max(0, self._levels[at] - before))
             lasting[line] += int(max(0, floor - before))
             floor = min(floor, before)
+        self._levels, self._lines, self._records = array("d"), [], 0  # The collector would free them at a bad time.
         leaked = bytes_per_step * steps
         makes_nodes = set(self._makers)
 

@@ -11,8 +11,7 @@ import torch
 
 from leakguard.inspect.heap import edges
 from leakguard.inspect.heap.layout import Kind, Layouts
-from leakguard.inspect.source import caps
-from leakguard.inspect.source import statements as source
+from leakguard.inspect.source import caps, statements
 from leakguard.inspect.source.statements import Statement
 from leakguard.torch_private import TensorBase
 
@@ -69,8 +68,8 @@ def is_dataset(thing: object) -> bool:
 def dataset_length(dataset: object, names: Mapping[str, Any]) -> float | None:
     """What `__len__` would return, if its source is plain enough to tell without calling it."""
     for cls in Layouts().of(dataset).user_classes:
-        if function := source.methods(cls).get("__len__"):
-            code = source.statements([source.Region.of_code(function.__code__)])
+        if function := statements.methods(cls).get("__len__"):
+            code = statements.within([statements.Region.of_code(function.__code__)])
             returned = [each.node.value for each in code if isinstance(each.node, ast.Return) and each.node.value]
             return evaluate(returned[0], dataset, {**names, **function.__globals__}) if len(returned) == 1 else None
     return None

@@ -10,26 +10,25 @@ import torch
 
 from leakguard import torch_private
 from leakguard.inspect.heap import unreachable
-from leakguard.inspect.heap.census import STORED, Census
-from leakguard.inspect.heap.edges import GRAD
+from leakguard.inspect.heap.census import Census
 from leakguard.inspect.heap.layout import Kind, Layouts
-from leakguard.inspect.heap.roots import Path
-from leakguard.inspect.source import statements as source
-from leakguard.inspect.source.hints import Profile, regions_of, running_files
+from leakguard.inspect.source import statements
+from leakguard.inspect.source.hints import regions_of, running_files
 from leakguard.inspect.source.statements import Region, Statement
 from leakguard.model.finding import Site
+from leakguard.model.holder import AUTOCAST, CTX, GRAD_CYCLE, HOOK, PYTHON, SAVED_DATA, STORED, Hints
+from leakguard.model.path import GRAD, Path
 from leakguard.probes import graph
 
-CTX, SAVED_DATA, GRAD_CYCLE, HOOK, PYTHON, AUTOCAST = "ctx", "saved_data", "grad", "hook", "python", "autocast"
 _CPP_FUNCTION = re.compile(r"CppNode<(?:\w+::|\(anonymous namespace\)::)*(.+)>")
 _LAST_NAME = re.compile(r"\.(?!__)(\w+)")
 
 
-def describe(path: Path, census: Census) -> Profile:
+def describe(path: Path, census: Census) -> Hints:
     top = path.upto(0)
     newest = census.roots[top].objects[-1]
     layout = Layouts().of(newest)
-    plain = Profile(top.root, "no variable")
+    plain = Hints(top.root, "no variable")
     if layout.kind is Kind.TENSOR:
         return _of_tensor(plain, top, census, layout.name)
     if torch_private.is_python_function(layout.cls):
@@ -37,19 +36,19 @@ def describe(path: Path, census: Census) -> Profile:
     if (loop := census.cycles.get(top)) is None:
         return plain
     if layout.kind is Kind.FUNCTION and any("hooks" in label for label in loop.labels):
-        calls = _calls("register_hook", source.statements([Region(newest.__code__.co_filename)]))
+        calls = _calls("register_hook", statements.within([Region(newest.__code__.co_filename)]))
         sites = sorted(calls, key=lambda each: top.root not in each.text)
         return replace(plain, cycle=HOOK, holder=str(loop), sites=tuple(sites))
-    code = list(source.statements((regions_of(newest) or ("", []))[1])) + list(source.statements(running_files()))
-    stores = [each.site for name in _LAST_NAME.findall("".join(loop.labels)) for each in source.stores(name, code)]
+    code = list(statements.within((regions_of(newest) or ("", []))[1])) + list(statements.within(running_files()))
+    stores = [each.site for name in _LAST_NAME.findall("".join(loop.labels)) for each in statements.stores(name, code)]
     return replace(plain, cycle=PYTHON, holder=str(loop), sites=tuple(stores))
 
 
-def _of_tensor(plain: Profile, top: Path, census: Census, type_name: str) -> Profile:
-    code = source.statements(running_files())
+def _of_tensor(plain: Hints, top: Path, census: Census, type_name: str) -> Hints:
+    code = statements.within(running_files())
     if top.root == unreachable.WITH_GRAD_GRAPH:
         found = list(code)
-        sites = [each.site for each in source.stores("grad", found) + source.calls_with("create_graph", found)]
+        sites = [each.site for each in statements.stores("grad", found) + statements.calls_with("create_graph", found)]
         return replace(plain, cycle=GRAD_CYCLE, holder=type_name + GRAD, sites=tuple(sites))
     tensors = census.roots[top].objects
     for head in graph.heads_of(tensors[-8:], 8):
@@ -63,7 +62,7 @@ def _of_tensor(plain: Profile, top: Path, census: Census, type_name: str) -> Pro
     return plain
 
 
-def _of_ctx(plain: Profile, top: Path, census: Census, ctx_class: type) -> Profile:
+def _of_ctx(plain: Hints, top: Path, census: Census, ctx_class: type) -> Hints:
     """Only a ctx that holds its own output is a cycle. Any other is alive because its graph is."""
     for branch in sorted(census.below(top), key=lambda each: -each.total[STORED]):
         if any(type(head.node) is ctx_class for head in graph.heads_of(branch.heads[-1:], 1)):
@@ -76,7 +75,9 @@ def _of_ctx(plain: Profile, top: Path, census: Census, ctx_class: type) -> Profi
 
 
 def ctx_sites(function: type, attribute: str) -> tuple[Site, ...]:
-    return tuple(each.site for each in source.stores(attribute, source.statements(source.class_regions([function]))))
+    return tuple(
+        each.site for each in statements.stores(attribute, statements.within(statements.class_regions([function])))
+    )
 
 
 def _autocast_is_on() -> bool:
@@ -84,4 +85,4 @@ def _autocast_is_on() -> bool:
 
 
 def _calls(name: str, code: Iterable[Statement]) -> list[Site]:
-    return [each.site for each in source.calls(name, code)]
+    return [each.site for each in statements.calls(name, code)]

@@ -6,94 +6,69 @@ import itertools
 import re
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import torch
 
 from leakguard.inspect.heap.census import Census
-from leakguard.inspect.heap.edges import GRAD, ITEMS, TRACEBACK, traceback_of
+from leakguard.inspect.heap.edges import traceback_of
 from leakguard.inspect.heap.frames import user_frames
 from leakguard.inspect.heap.layout import Kind, Layouts
-from leakguard.inspect.heap.roots import Path, Root, follow
-from leakguard.inspect.source import bounds
-from leakguard.inspect.source import statements as source
+from leakguard.inspect.heap.roots import Root, follow
+from leakguard.inspect.source import bounds, statements
 from leakguard.inspect.source.statements import Region
 from leakguard.inspect.usercode import class_attribute, is_user_class, is_user_file
 from leakguard.model.finding import Site
+from leakguard.model.holder import Hints, Holder
+from leakguard.model.path import GRAD, ITEMS, TRACEBACK, Path
 
 _NAME = re.compile(r"\.(?:<(?:closure|default|local) )?(\w+)>?")
 _MOST_FRAMES = 50_000
 
 
-@dataclass(frozen=True)
-class Profile:
-    name: str
-    """The last name on the path that the user's own code declares."""
-    owner: str | None
-    """The class, function or module that declares it. With the name, this identifies the bug."""
-    sites: tuple[Site, ...] = ()
-    """The lines that seem to store into it, likeliest first."""
-    fullness: float | None = None
-    """How much of a bound it had filled when the profile was made; 0 for a bound of unknown size."""
-    is_emptied: bool = False
-    """The code starts it afresh somewhere."""
-    is_replaced: bool = False
-    """The code only ever assigns it new values, none built from the old."""
-    stale_parameters: bool = False
-    in_threads: bool = False
-    """It is a variable of a function that many threads are running."""
-    cycle: str | None = None
-    """For what no variable reaches: the kind of reference cycle that keeps it."""
-    holder: str | None = None
-    """A better name than its path."""
-    targets: tuple[Path, ...] = ()
-    """The paths at or under it that hold graphs or exceptions."""
-    value: float = 0
-    """The suspect's value when the profile was made."""
-
-
-def describe(path: Path, census: Census) -> Profile:
+def describe(holder: Holder, census: Census) -> Hints:
+    path = holder.path
     root = census.roots[path.upto(0)]
     if root.code is not None and not path.labels and len(root.objects) > 2:
         return _of_threads(root.code, path)
     levels = follow(root.objects, path.labels)
     name, owner, scope, regions = _declaration(path, root, levels)
-    code = list(source.statements(regions))
-    stores = source.stores(name, code)
-    if all(each.in_setup for each in stores):  # then it is filled from outside
-        code += source.statements(running_files())
-        stores = source.stores(name, code)
-    repeated = [each for each in stores if not each.in_setup or source.grown_by(each.node)]
-    suggested = repeated or source.calls_with(name, code) + source.calls_given(name, code) + stores
-    suggested = suggested or source.stores(path.root, code)
+    code = list(statements.within(regions))
+    stores = statements.stores(name, code)
+    if all(each.in_setup for each in stores):  # It is then filled from outside.
+        code += statements.within(running_files())
+        stores = statements.stores(name, code)
+    repeated = [each for each in stores if not each.in_setup or statements.grown_by(each.node)]
+    suggested = repeated or statements.calls_with(name, code) + statements.calls_given(name, code) + stores
+    suggested = suggested or statements.stores(path.root, code)
     raised_at = _raised_at(levels[-2]) if path.labels[-1:] == (TRACEBACK,) else ()
     assigned_anew = not all(each.in_setup for each in stores) and _NAME.findall(f".{path}")[-1] == name
-    profile = Profile(
+    hints = Hints(
         name,
         scope,
         sites=raised_at or tuple(each.site for each in suggested[:8]),
-        is_emptied=source.is_emptied(name, code),
-        is_replaced=assigned_anew and not source.builds_on_itself(name, code),
+        is_emptied=statements.is_emptied(name, code),
+        is_replaced=assigned_anew and not statements.builds_on_itself(name, code),
     )
     if path.labels[-1:] == (GRAD,):
-        return replace(profile, name="grad", owner="Tensor", sites=(), is_replaced=False)
+        return replace(hints, name="grad", owner="Tensor", sites=(), is_replaced=False)
     names = {each.root: found.objects[0] for each, found in reversed(census.roots.items()) if found.objects}
-    return _with_bound(profile, path, levels, bounds.cap_in_source(name, code, owner, names), names)
+    return _with_bound(hints, holder, levels, bounds.cap_in_source(name, code, owner, names), names)
 
 
-def _of_threads(code: CodeType, path: Path) -> Profile:
-    starts = source.calls("Thread", source.statements(running_files()))
-    starts.sort(key=lambda each: not source.mentions(each.node, code.co_name))
-    return Profile(str(path.scope), path.scope, tuple(each.site for each in starts[:8]), in_threads=True)
+def _of_threads(code: CodeType, path: Path) -> Hints:
+    starts = statements.calls("Thread", statements.within(running_files()))
+    starts.sort(key=lambda each: not statements.mentions(each.node, code.co_name))
+    return Hints(str(path.scope), path.scope, tuple(each.site for each in starts[:8]), in_threads=True)
 
 
 def _raised_at(errors: Sequence[BaseException]) -> tuple[Site, ...]:
     """The innermost of the user's lines in a traceback."""
     entries = traceback.walk_tb(traceback_of(errors[-1])) if errors else ()
     lines = [(frame.f_code.co_filename, line) for frame, line in itertools.islice(entries, _MOST_FRAMES)]
-    return tuple(source.site(*line) for line in dict.fromkeys(reversed(lines)) if is_user_file(line[0]))[:1]
+    return tuple(statements.site(*line) for line in dict.fromkeys(reversed(lines)) if is_user_file(line[0]))[:1]
 
 
 def running_files() -> list[Region]:
@@ -108,8 +83,8 @@ def regions_of(owner: Any) -> tuple[str, list[Region]] | None:
     if layout.kind is Kind.GENERATOR:
         return owner.gi_code.co_name, [Region.of_code(owner.gi_code)]
     if layout.kind is Kind.CLASS and is_user_class(owner):
-        return class_attribute(owner, "__name__"), source.class_regions([owner])
-    return (layout.name, source.class_regions(layout.user_classes)) if layout.user_classes else None
+        return class_attribute(owner, "__name__"), statements.class_regions([owner])
+    return (layout.name, statements.class_regions(layout.user_classes)) if layout.user_classes else None
 
 
 def _declaration(path: Path, root: Root, levels: Sequence[list[Any]]) -> tuple[str, object, str | None, list[Region]]:
@@ -129,8 +104,9 @@ def _has(owner: object, label: str) -> bool:
 
 
 def _with_bound(
-    profile: Profile, path: Path, levels: Sequence[list[Any]], cap: float | None, names: Mapping[str, Any]
-) -> Profile:
+    hints: Hints, holder: Holder, levels: Sequence[list[Any]], cap: float | None, names: Mapping[str, Any]
+) -> Hints:
+    path = holder.path
     depth = len(path.labels) - (path.labels[-1:] in ((ITEMS,), (".<cache>",)))
     container = next(iter(levels[depth]), None)
     parent = next(iter(levels[depth - 1]), None) if depth else None
@@ -138,11 +114,11 @@ def _with_bound(
     if issubclass(type(parent), torch.optim.Optimizer) and path.labels[depth - 1] == ".state":
         parameters = set(map(id, bounds.optimizer_parameters(parent)))
         if any(id(key) not in parameters for key in list(dict.keys(container))):  # type: ignore[arg-type]
-            return replace(profile, stale_parameters=True)
+            return replace(hints, stale_parameters=True)
         cap = len(parameters)
     if cap is None and parent is not None and path.labels[-1:] == (ITEMS,):
         cap = bounds.declared_capacity(parent)
     if cap is None and Layouts().of(container).kind in (Kind.MAPPING, Kind.CACHE):
         datasets = [each for level in levels[:depth] for each in level[:1] if bounds.is_dataset(each)]
         cap = bounds.dataset_length(datasets[-1], names) if datasets else None
-    return replace(profile, fullness=entries / cap) if cap and entries else profile
+    return replace(hints, bound=holder.latest.value * cap / entries) if cap and entries else hints

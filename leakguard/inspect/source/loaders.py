@@ -9,47 +9,31 @@ from __future__ import annotations
 import ast
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from leakguard.inspect.heap import edges
 from leakguard.inspect.heap.census import Census
 from leakguard.inspect.heap.layout import LRU_CACHE, Kind, Layouts
-from leakguard.inspect.heap.roots import Path, Root, follow
-from leakguard.inspect.source import bounds
-from leakguard.inspect.source import statements as source
+from leakguard.inspect.heap.roots import Root, follow
+from leakguard.inspect.source import bounds, statements
 from leakguard.inspect.source.hints import regions_of
 from leakguard.inspect.source.statements import Region, Statement
-from leakguard.model.finding import Site
+from leakguard.model.evidence import Loaders, WorkerStore
+from leakguard.model.path import ITEMS, Path
 
 _LEAST_OBJECTS = 20_000
 _MOST_PARTS = 64
 _GROWABLE = (Kind.SEQUENCE, Kind.MAPPING, Kind.NATIVE, Kind.ARRAY, Kind.TENSOR)
 
 
-@dataclass(frozen=True)
-class Candidate:
-    holder: str
-    site: Site | None
-    created_at: Site | None = None
-    steps_to_fill: float | None = None
-    """For a cache with a bound: the steps from empty to full."""
-
-
-@dataclass(frozen=True)
-class Loaders:
-    """What the datasets of the process's DataLoaders could be doing in their workers."""
-
-    store: Candidate | None = None
-    table: Candidate | None = None
-    """The largest collection of Python objects."""
-    persistent: bool = False
-
-
 def inspect(loaders: Sequence[Any]) -> Loaders:
-    found = [_inspect(each) for loader in loaders if (each := bounds.attributes(loader)).get("num_workers")]
+    found = [
+        _inspect(each)
+        for loader in loaders
+        if loader is not None and (each := bounds.attributes(loader)).get("num_workers")
+    ]
     return Loaders(
-        next((each.store for each in found if each.store), None),
+        next((each.cache for each in found if each.cache), None),
         next((each.table for each in found if each.table), None),
         any(each.persistent for each in found),
     )
@@ -57,7 +41,7 @@ def inspect(loaders: Sequence[Any]) -> Loaders:
 
 def _inspect(loader: dict[str, Any]) -> Loaders:
     roots = [Root(Path(name), [loader.get(name)]) for name in ("dataset", "collate_fn")]
-    census = Census(seconds=0.1).count(roots)
+    census = Census().count(roots)
     parts = list(_user_parts(census))
     lengths = [size for _, part, _ in parts if bounds.is_dataset(part) and (size := bounds.dataset_length(part, {}))]
     stores = [store for path, part, code in parts for store in _stores(path, part, code, max(lengths, default=None))]
@@ -66,7 +50,7 @@ def _inspect(loader: dict[str, Any]) -> Loaders:
     if store and store.steps_to_fill:
         # Each persistent worker comes to cache everything; otherwise each holds its share of one epoch.
         copies = loader["num_workers"] if persistent else 1
-        store = replace(store, steps_to_fill=store.steps_to_fill * copies / (loader.get("batch_size") or 1))
+        store = store._replace(steps_to_fill=store.steps_to_fill * copies / (loader.get("batch_size") or 1))
     return Loaders(store, _table(census, parts), persistent)
 
 
@@ -78,15 +62,17 @@ def _user_parts(census: Census) -> Iterator[tuple[Path, Any, list[Statement]]]:
             for part in follow(census.roots[path.upto(0)].objects, path.labels, most=8)[-1][:8]:
                 if (found := regions_of(part)) and found[0] not in known and len(known) < _MOST_PARTS:
                     known.add(found[0])
-                    yield path, part, list(source.statements(found[1]))
+                    yield path, part, list(statements.within(found[1]))
 
 
-def _stores(path: Path, part: Any, code: list[Statement], samples: float | None) -> Iterator[Candidate]:
+def _stores(path: Path, part: Any, code: list[Statement], samples: float | None) -> Iterator[WorkerStore]:
     """The containers that the part's code adds to after construction. `steps_to_fill` is in samples here."""
     layouts = Layouts()
     layout = layouts.of(part)
     functions = (
-        [part] if layout.kind is Kind.FUNCTION else [f for c in layout.user_classes for f in source.methods(c).values()]
+        [part]
+        if layout.kind is Kind.FUNCTION
+        else [f for c in layout.user_classes for f in statements.methods(c).values()]
     )
     module = functions[0].__globals__ if functions else {}
     members = bounds.attributes(part)
@@ -94,12 +80,12 @@ def _stores(path: Path, part: Any, code: list[Statement], samples: float | None)
     helpers = [Region.of_code(f.__code__) for f in used if layouts.of(f).kind is Kind.FUNCTION and regions_of(f)]
     for statement in [
         *(each for each in code if not each.in_setup or layout.kind is Kind.FUNCTION),
-        *source.statements(helpers),
+        *statements.within(helpers),
     ]:
-        target = source.grown_by(statement.node)
+        target = statements.grown_by(statement.node)
         while isinstance(target, ast.Subscript):
             target = target.value
-        name = source.name_of(target) if target is not None else None
+        name = statements.name_of(target) if target is not None else None
         is_global = isinstance(target, ast.Name)
         container = (module if is_global else members).get(name or "")
         kind = layouts.of(container).kind
@@ -109,30 +95,30 @@ def _stores(path: Path, part: Any, code: list[Statement], samples: float | None)
         by_index = kind is Kind.MAPPING or (isinstance(statement.node, ast.Assign) and kind is not Kind.NATIVE)
         slots = max((edge.capacity for edge in edges.edges(container, layouts.of(container), 1)), default=0)
         bound = cap or (container.maxlen if type(container) is deque else slots)
-        yield Candidate(
+        yield WorkerStore(
             name if is_global else f"{path}.{name}", statement.site, None, bound or (samples if by_index else None)
         )
     caches = {f"{path}.{name}": value for name, value in members.items() if type(value) is LRU_CACHE}
     caches |= {value.__name__: value for value in used if type(value) is LRU_CACHE}
     for name, cache in caches.items():
         function = getattr(cache.__wrapped__, "__code__", None)
-        site = function and source.site(function.co_filename, function.co_firstlineno)
-        yield Candidate(f"{name}.<cache>", site, None, cache.cache_info().maxsize or samples)
+        site = function and statements.site(function.co_filename, function.co_firstlineno)
+        yield WorkerStore(f"{name}.<cache>", site, None, cache.cache_info().maxsize or samples)
 
 
-def _table(census: Census, parts: list[tuple[Path, Any, list[Statement]]]) -> Candidate | None:
-    largest = max(
-        census.branches.values(), key=lambda branch: branch.items * (branch.path.labels[-1:] == (edges.ITEMS,))
-    )
+def _table(census: Census, parts: list[tuple[Path, Any, list[Statement]]]) -> WorkerStore | None:
+    largest = max(census.branches.values(), key=lambda branch: branch.items * (branch.path.labels[-1:] == (ITEMS,)))
     if largest.items < _LEAST_OBJECTS:
         return None
     path = largest.path
-    while path.labels[-1:] == (edges.ITEMS,):
+    while path.labels[-1:] == (ITEMS,):
         path = path.upto(len(path.labels) - 1)
     name = path.labels[-1][1:] if path.labels else ""
-    code = [statement for _, _, statements in parts for statement in statements]
+    code = [statement for _, _, found in parts for statement in found]
     reads = [
-        s.site for s in code if isinstance(s.node, ast.Subscript) and not s.in_setup and source.name_of(s.node) == name
+        s.site
+        for s in code
+        if isinstance(s.node, ast.Subscript) and not s.in_setup and statements.name_of(s.node) == name
     ]
-    made = [statement.site for statement in source.stores(name, code)]
-    return Candidate(str(path), next(iter(made), None), next(iter(reads), None))
+    made = [statement.site for statement in statements.stores(name, code)]
+    return WorkerStore(str(path), next(iter(made), None), next(iter(reads), None))

@@ -92,7 +92,7 @@ def forget() -> None:
     _parse.cache_clear()
 
 
-def statements(regions: Iterable[Region]) -> Iterator[Statement]:
+def within(regions: Iterable[Region]) -> Iterator[Statement]:
     """Every statement, call and subscript in the regions."""
     by_file: dict[str, list[Region]] = {}
     for region in regions:

@@ -1,26 +1,17 @@
 import random
 
 import pytest
+from built import evidence, holder, series_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leakguard.inspect.heap.roots import Path
-from leakguard.judge.trend import FLOORS, find_trend, find_trends, is_still_rising
-from leakguard.judge.unexplained import Balance
-from leakguard.model.evidence import Situation
-from leakguard.model.holder import Point, Shape, Suspect
-from leakguard.model.sample import KIB, MIB, Room
-from leakguard.model.series import Series
-from leakguard.probes.clock import Clock
+from leakguard.judge.growth import evenness_of
+from leakguard.judge.policy import FLOORS
+from leakguard.judge.run import Run
+from leakguard.judge.trend import find_trend, is_still_rising, latest_jump
+from leakguard.model.sample import KIB, MIB
 
 HEAP = FLOORS["host_heap"]
-
-
-def series_of(value_at, steps=range(20, 420, 4)):
-    series = Series()
-    for step in steps:
-        series.add(step, value_at(step))
-    return series
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
@@ -67,12 +58,12 @@ def test_a_long_history_stays_small_and_keeps_its_trend():
     assert find_trend(series, HEAP).rate == pytest.approx(KIB)
 
 
-@pytest.mark.parametrize(("steps", "searched"), [(120, False), (2000, True)])
-def test_python_objects_call_for_a_wide_search_only_beyond_what_a_young_run_gains(steps, searched):
-    history = {"python_blocks": series_of(lambda step: 24 * step, steps=range(20, steps, 4))}
-    now = Situation(Clock(), find_trends(history), history, Room())
-    assert "python_blocks" in now.trends
-    assert Balance([], now).is_open == searched
+@pytest.mark.parametrize(
+    ("mib_at", "jump"),
+    [(lambda step: 9 * (step > 200), 204), (lambda step: 7 * (step > 200), -1), (lambda step: 9 * (step == 200), -1)],
+)
+def test_a_jump_is_large_and_lasts(mib_at, jump):
+    assert latest_jump({"host_heap": series_of(lambda step: MIB * mib_at(step))}) == jump
 
 
 @pytest.mark.parametrize("signal", ["host_heap", "device_allocated"])
@@ -83,15 +74,12 @@ def test_a_hole_in_the_samples_of_an_exact_signal_does_not_end_its_trend(signal)
 
 def evenness_by_epochs(censuses, value_at):
     """Of a holder that is seen at those steps, in a run with epochs of 30."""
-    clock = Clock()
-    for clock.step in range(30, censuses[-1], 30):
-        clock.end_epoch()
-    points = [Point(step, value_at(step), {}) for step in censuses]
-    return Suspect(Path("scores", "global"), Shape.MORE, censuses[0], points).evenness_by_epochs(clock)
+    kept = holder(censuses, value_at)
+    return evenness_of(kept, Run(evidence(kept, epoch=30)))
 
 
 @pytest.mark.parametrize("censuses", [(114, 122, 130, 158, 181), (92, 100, 149, 151, 209), (119, 121, 149, 179, 239)])
 def test_growth_at_epochs_ends_is_judged_alike_wherever_the_censuses_fall(censuses):
     assert evenness_by_epochs(censuses, lambda step: (step - 1) // 30) == 1
     assert evenness_by_epochs(censuses, lambda step: -(0.5 ** ((step - 1) // 30))) < 0.6
-    assert evenness_by_epochs(censuses, lambda step: step) is None
+    assert evenness_by_epochs(censuses, lambda step: step) == 1

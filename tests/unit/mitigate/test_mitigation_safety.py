@@ -6,12 +6,12 @@ Each keeps its losses, so that the guard mitigates, and leaves its newest graphs
 import pytest
 import torch
 from isolation import isolated
-from runs import guarded
 from test_mitigation import Swish, needs_proofs
 from torch.utils.checkpoint import checkpoint
 
 from leakguard.errors import LeakGuardError
 from leakguard.mitigate import graphs, treatment
+from runs import guarded
 
 STEPS = 140
 

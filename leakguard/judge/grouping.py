@@ -1,0 +1,68 @@
+"""Gathers holders into bugs, so that a bug gives one finding however many paths it shows under."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from leakguard.judge.causes import Cause, cause_of
+from leakguard.judge.growth import matters
+from leakguard.judge.policy import Policy
+from leakguard.model.holder import Hints, Holder, Shape
+
+
+class Member(NamedTuple):
+    holder: Holder
+    hints: Hints
+    cause: Cause
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        return self.hints.owner, self.hints.name, self.cause.kind
+
+    @property
+    def carries_chain(self) -> bool:
+        graph = self.holder.graph
+        return self.holder.shape is Shape.CHAIN and graph is not None and (bool(graph.own_landings) or not graph.link)
+
+    @property
+    def is_source(self) -> bool:
+        """Whether it is more than a tensor that hangs on another's chain."""
+        return self.carries_chain or self.holder.shape is not Shape.CHAIN
+
+
+def bugs(holders: Iterable[Holder], policy: Policy) -> list[list[Member]]:
+    """Each bug begins with the member that names it best."""
+    known = [each for each in holders if each.established and matters(each, policy)]
+    members = [Member(each, each.hints, cause_of(each, each.hints, policy)) for each in known if each.hints]
+    found: list[list[Member]] = []
+    for member in sorted(members, key=_precedence):
+        if bug := next((bug for bug in found if any(_is_same_bug(other, member) for other in bug)), None):
+            bug.append(member)
+        else:
+            found.append([member])
+    # What graphs save looks unreached too.
+    has_graphs = any(each.holder.keeps_graphs and not each.holder.unreached for each in members)
+    return [bug for bug in found if not (bug[0].holder.unreached and not bug[0].hints.cycle and has_graphs)]
+
+
+def _precedence(member: Member) -> tuple[bool, bool, float, str]:
+    """Of a chain's carriers, the one made first is the state, and the others are made from it."""
+    holder = member.holder
+    rank = holder.graph.head if holder.graph and holder.shape is Shape.CHAIN else -round(holder.bytes_per_step, -2)
+    return not member.carries_chain, not member.hints.cycle, rank, str(holder.path)
+
+
+def _is_same_bug(first: Member, other: Member) -> bool:
+    a, b = first.holder, other.holder
+    if a.unreached or b.unreached:
+        return a.unreached and b.unreached and (not b.cycle or a.cycle == b.cycle)
+    if first.identity == other.identity or (a.stored_at is not None and a.stored_at == b.stored_at):
+        return True
+    if a.shape is not Shape.CHAIN or a.graph is None or b.graph is None:
+        return False
+    if b.graph.link is None:  # It is too deep to see where it leads.
+        return b.shape is Shape.CHAIN and not b.graph.whole
+    if not other.carries_chain:
+        return True
+    return bool(a.graph.own_landings & b.graph.landings and b.graph.own_landings & a.graph.landings)

@@ -1,0 +1,100 @@
+"""Which holders grow, how evenly, and towards what bound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from leakguard.judge.policy import Policy
+from leakguard.judge.run import Run
+from leakguard.model.holder import HANDLES, OPAQUE, TENSORS, Holder, Point, Shape
+
+
+def evenness(points: Sequence[Point]) -> float:
+    first, last = points[0], points[-1]
+    if len(points) < 3:
+        return float(last.value > first.value)
+    middle = min(points[1:-1], key=lambda point: abs(2 * point.step - first.step - last.step))
+    early = (middle.value - first.value) / max(1, middle.step - first.step)
+    late = (last.value - middle.value) / max(1, last.step - middle.step)
+    return late / early if early > 0 else float(late > 0)
+
+
+def evenness_of(holder: Holder, run: Run) -> float:
+    """Growth that comes only at epochs' ends is measured by epochs. By steps it would look as the snapshots fell."""
+    points = [point._replace(step=run.progress.ends_between(holder.since, point.step)) for point in holder.points]
+    within = [after.value - before.value for before, after in pairwise(points) if before.step == after.step]
+    by_epochs = within and not any(within) and points[-1].step in run.policy.epochs_to_compare
+    return evenness(points if by_epochs else holder.points)
+
+
+def growing(run: Run) -> list[Holder]:
+    """The holders that have grown, less any whose growth an enclosing one already counts."""
+    alive = [each for each in run.searches.holders if each.gained > 0 and evenness_of(each, run) > 0]
+    steady = [each for each in alive if each.established and evenness(each.points) > run.policy.enclosing_evenness]
+    enclosing = {each.path for each in steady if each.shape is not Shape.CHAIN}
+    return [each for each in alive if enclosing.isdisjoint(each.path.ancestors())]
+
+
+def in_hooks(holder: Holder) -> bool:
+    return "_hooks" in "".join(holder.path.labels[-2:]) or holder.path.root.endswith("_hooks")
+
+
+def is_suspicious(holder: Holder) -> bool:
+    """Whether it keeps what is a mistake to keep, however little memory that takes."""
+    return holder.keeps_graphs or holder.rise(HANDLES) > 0 or in_hooks(holder)
+
+
+def matters(holder: Holder, policy: Policy) -> bool:
+    return is_suspicious(holder) or holder.rise(OPAQUE) > 0 or holder.bytes_per_step >= policy.least_rate
+
+
+def harm_of(holder: Holder) -> float:
+    return math.inf if is_suspicious(holder) else holder.bytes_per_step * holder.age
+
+
+def bound_of(holder: Holder, policy: Policy) -> float | None:
+    """The value at which it stops, if it shows a bound that it has kept so far."""
+    # A table of slots shows its capacity only until the last slot is filled.
+    capacity = max(point.capacity for point in holder.points)
+    bound = holder.hints.bound if holder.hints else None
+    if capacity and abs(capacity - holder.points[0].capacity) < policy.fixed_capacity_share * capacity:
+        bound = capacity if holder.shape is Shape.MORE else None
+    if bound is None or math.isinf(bound) or holder.shape is Shape.CHAIN:
+        return None
+    return bound if holder.latest.value <= beyond(bound, policy) else None
+
+
+def beyond(bound: float, policy: Policy) -> float:
+    return policy.bound_factor * bound + policy.bound_items
+
+
+def usual_peak(holder: Holder, policy: Policy) -> float:
+    """The value up to which it is expected to be emptied again."""
+    low, peak = holder.emptied or (0, 0)
+    return low + policy.earlier_peak_factor * (peak - low)
+
+
+def step_at(holder: Holder, value: float) -> float:
+    """When it will reach that value."""
+    return holder.latest.step + (value - holder.latest.value) / holder.value_rate
+
+
+def splinters(holders: Iterable[Holder]) -> Holder | None:
+    """The holder that gains the most tensors, each of which can split a free block."""
+    gaining = [
+        each for each in holders if each.hints and not (each.unreached or each.emptied) and each.rate(TENSORS) > 0
+    ]
+    return max(gaining, key=lambda holder: holder.rate(TENSORS), default=None)
+
+
+def distinct_graphs(holders: Iterable[Holder]) -> list[Holder]:
+    """The holders that keep graphs, less those whose nodes a larger one has too."""
+    distinct: list[Holder] = []
+    seen: set[int] = set()
+    for holder in sorted(holders, key=lambda each: -each.nodes_per_step):
+        if holder.keeps_graphs and holder.graph is not None and seen.isdisjoint(holder.graph.numbers):
+            distinct.append(holder)
+            seen |= holder.graph.numbers
+    return distinct

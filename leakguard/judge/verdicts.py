@@ -1,0 +1,58 @@
+"""`judge`: from evidence and a policy to verdicts, and to the work that would tell more."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from leakguard.judge import garbage, grouping, holders, needs, no_holder, workers
+from leakguard.judge.forecast import host_rates
+from leakguard.judge.growth import growing
+from leakguard.judge.policy import POLICY, Policy
+from leakguard.judge.run import Run
+from leakguard.judge.unexplained import Unexplained
+from leakguard.model.evidence import Evidence
+from leakguard.model.sample import SIGNALS
+from leakguard.model.verdict import Need, Verdict
+
+
+class Judgement(NamedTuple):
+    run: Run
+    verdicts: Sequence[Verdict] = ()
+    needs: Sequence[Need] = ()
+
+    def blame(self, signal: str) -> Verdict | None:
+        """The verdict on whatever accounts for most of a signal's growth."""
+        gauge = SIGNALS[signal]
+
+        def share(verdict: Verdict) -> float:
+            found = verdict.candidate.finding
+            counted = found.nodes_per_step if gauge.family == "graph" else found.handles_per_step
+            return (found.bytes_per_step if gauge.in_bytes else counted) or 0
+
+        best = max((each for each in self.verdicts if gauge.family in each.candidate.families), key=share, default=None)
+        rate = self.run.trend_rate(signal) if gauge.in_bytes else 0
+        if gauge.family == "host":  # Memory that is never written to is not resident.
+            rate = max(rate, host_rates(self.run.trends)["host"])
+        return best if best and share(best) >= self.run.policy.blame_share * rate else None
+
+
+def judge(evidence: Evidence, policy: Policy = POLICY) -> Judgement:
+    run = Run(evidence, policy)
+    grown = growing(run)
+    rest = Unexplained(grown, run)
+    beyond_variables = Unexplained([each for each in grown if not each.unreached], run)
+    # What no variable reaches and no cycle keeps may yet turn out to be a library's.
+    counts_strays = needs.has_searched(run) and beyond_variables.harm > 0
+    accounted = [each for each in grown if not each.unreached or each.cycle]
+    bugs = grouping.bugs(grown if counts_strays else accounted, policy)
+    hider = next((bug for bug in bugs if bug[0].holder.hides_memory), None)
+    found = [holders.verdict(bug, run, rest.shortfall if bug is hider else {}) for bug in bugs]
+    found += [*no_holder.verdicts(rest), workers.verdict(run), garbage.backlog(run)]
+    verdicts = [each for each in found if each is not None]
+    nameless = [each.candidate.finding for each in verdicts if each.candidate.finding.holder is None]
+    is_settled = any(finding.fingerprint in evidence.settled for finding in nameless)
+    wanted = [need for verdict in verdicts for need in verdict.needs]
+    wanted += needs.of_variables(run, grown if beyond_variables.is_worth_a_wide_search else beyond_variables.holders)
+    wanted += needs.of_the_rest(run, beyond_variables, Unexplained(accounted, run), is_settled)
+    return Judgement(run, verdicts, sorted(wanted, key=lambda need: (need.work, -need.harm)))

@@ -1,0 +1,36 @@
+"""The way from a variable to what it holds, with indices erased."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+ITEMS, TRACEBACK, GRAD = "[]", ".__traceback__", ".grad"
+UNREACHED = "<unreached>"
+"""This is the scope of objects that no variable reaches."""
+_REPEATS = re.compile(r"((?:\.\w+|\.<[\w ]+>|\[\])+?)\1{2,}")
+
+
+class Path(NamedTuple):
+    root: str
+    scope: str | None = None
+    labels: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.root + _REPEATS.sub(r"\1\1...", "".join(self.labels))
+
+    def upto(self, length: int) -> Path:
+        return Path(self.root, self.scope, self.labels[:length])
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether it ends in a chain of objects, each of which refers to the next."""
+        return str(self).endswith("...") and self.labels[-1] != ITEMS
+
+    def before_links(self) -> Path:
+        """The path to a chain's first object."""
+        return self.upto(self.labels.index(self.labels[-1])) if self.is_linked else self
+
+    def ancestors(self) -> Iterator[Path]:
+        return (self.upto(length) for length in range(len(self.labels)))

@@ -1,0 +1,71 @@
+"""What the judge makes of the evidence, and what more it needs."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from leakguard.model.finding import Finding
+from leakguard.model.path import Path
+
+
+class Target(NamedTuple):
+    """Where a mitigation finds what is leaking. `name` is that of the Function in a cycle."""
+
+    paths: tuple[Path, ...]
+    spent: bool
+    cycle: str | None = None
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A finding in the making."""
+
+    finding: Finding
+    families: frozenset[str]  # It uses up these resources.
+    holders: tuple[str, ...] = ()
+    target: Target | None = None
+    keeps_tensors: bool = False
+    held_bytes: float = 0
+
+
+class Work(enum.IntEnum):
+    """Of several kinds that are due, the first is done first."""
+
+    TRACE = enum.auto()
+    COLLECTION = enum.auto()
+    WIDE_SNAPSHOT = enum.auto()  # It also covers what no variable reaches.
+    SNAPSHOT = enum.auto()
+    LIBRARY_SCAN = enum.auto()
+
+
+class Need(NamedTuple):
+    """Work that would tell more from `step` on. `harm` is the bytes at stake, or infinity for a likely bug."""
+
+    work: Work
+    step: int
+    harm: float
+    holders: tuple[tuple[Path, bool], ...] = ()  # A trace watches these holders, by key, or else the finding's signal.
+    signal: str = ""
+    candidate: Candidate | None = None
+
+
+class Decision(enum.Enum):
+    REPORT = enum.auto()
+    WAIT = enum.auto()
+    HEALTHY = enum.auto()
+
+
+class Verdict(NamedTuple):
+    decision: Decision
+    rule: str
+    reason: str
+    candidate: Candidate
+    needs: tuple[Need, ...] = ()
+    may_be_garbage: bool = False
+
+    @property
+    def reports(self) -> bool:
+        return self.decision is Decision.REPORT

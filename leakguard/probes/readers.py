@@ -1,0 +1,57 @@
+"""The probes of one guard, and the readings that take several of them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from leakguard.model.sample import BYTES_PER_BLOCK, SIGNALS, Room
+from leakguard.probes import limits
+from leakguard.probes.autograd import NodeCounter
+from leakguard.probes.clock import Clock
+from leakguard.probes.device import DeviceProbe
+from leakguard.probes.heap import HeapProbe
+from leakguard.probes.host import FilesProbe, RssProbe
+from leakguard.probes.nvml import NvmlProbe
+
+
+class InUse(NamedTuple):
+    bytes: float  # These are on the host and on devices.
+    device: float
+    nodes: float
+    files: float
+
+
+class Readers:
+    def __init__(self, clock: Clock) -> None:
+        self.rss, self.heap, self.files, self.device = RssProbe(), HeapProbe(), FilesProbe(), DeviceProbe()
+        self.nodes, self.nvml = NodeCounter(clock), NvmlProbe(self.device)
+
+    def in_use(self) -> InUse:
+        """Read now, whatever it costs, to measure what something gave back."""
+        host = self.heap.in_use() + self.heap.exact * BYTES_PER_BLOCK * sys.getallocatedblocks()
+        device = self.device.allocated() or 0
+        return InUse(host + device, device, self.nodes.read()["autograd_nodes"], self.files.read()["open_files"])
+
+    def level_of(self, signal: str) -> Callable[[], float] | None:
+        """What to read after each traced line, to see which one makes that signal grow."""
+        levels: dict[str, Callable[[], float]] = {
+            "host_heap": self.heap.in_use,
+            "host_anon": lambda: self.rss.read().get("host_virtual", 0),
+            "python_blocks": lambda: BYTES_PER_BLOCK * sys.getallocatedblocks(),
+            "device_allocated": lambda: self.device.allocated() or 0,
+            "device_driver": lambda: self.nvml.read().get("device_driver", 0),
+            "open_files": lambda: self.files.read()["open_files"],
+        }
+        return levels.get(signal)
+
+    def room(self, open_files: float | None = None) -> Room:
+        files = None if open_files is None else limits.file_ceiling(open_files)
+        return Room(limits.host_ceilings(), self.device.ceilings(), [files] if files else [])
+
+    def capacity(self, signal: str) -> float | None:
+        room, family = self.room(0), SIGNALS[signal].family
+        if family == "device":
+            return sum(ceiling.capacity for ceiling in room.devices) or None
+        return min((ceiling.capacity for ceiling in (room.files if family == "files" else room.host)), default=None)

@@ -1,0 +1,71 @@
+"""Saved evidence: one JSON object a line, without the user's dict keys, source lines and folders."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import lzma
+import os
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from leakguard.errors import RecordError
+from leakguard.fuse import Fuse
+from leakguard.judge.verdicts import Judgement
+from leakguard.model.evidence import Evidence
+from leakguard.model.finding import Site
+from leakguard.report.record import FOLDER
+from leakguard.wording import without_keys
+
+VERSION = 1
+
+
+class EvidenceWriter:
+    """Writes the evidence whenever a search has added to it or a verdict has changed, and at the run's end."""
+
+    def __init__(self, folder: str | None, rank: int) -> None:
+        name = f"evidence-{time.strftime('%Y%m%dT%H%M%S')}-{uuid.uuid4().hex[:6]}-rank{rank}.jsonl"
+        self._path, self._fuse = os.path.join(folder or "", FOLDER, name), Fuse("saving evidence")
+        self._last: object = None
+
+    def write(self, judgement: Judgement) -> None:
+        evidence = judgement.run.evidence
+        news = evidence.searches, evidence.progress.closing, [verdict.rule for verdict in judgement.verdicts]
+        if news != self._last:
+            self._last = news
+            self._fuse(self._append, json.dumps({"version": VERSION} | _plain(evidence), separators=(",", ":")))
+
+    def _append(self, line: str) -> None:
+        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        with open(self._path, "a", encoding="ascii") as file:
+            print(line, file=file)
+
+
+def read_evidence(path: str | os.PathLike[str]) -> list[Evidence]:
+    """The file may be compressed with xz. A last line that a kill has torn is passed over."""
+    try:
+        with (lzma.open if os.fspath(path).endswith(".xz") else open)(path, "rb") as file:
+            entries = [json.loads(line) for line in file if line.endswith(b"\n")]
+        if max(entry["version"] for entry in entries) > VERSION:
+            raise RecordError(f"{path}: written by a newer LeakGuard. Upgrade torch-leakguard to read it.")
+        return TypeAdapter(list[Evidence]).validate_python(entries)
+    except OSError as error:
+        raise RecordError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, EOFError, lzma.LZMAError) as error:
+        raise RecordError(f"{path}: not evidence that a run with save_evidence has written") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Site):
+        return {"file": os.path.basename(value.file), "line": value.line}
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, str):
+        return without_keys(value)
+    return [_plain(each) for each in value] if isinstance(value, Iterable) else value

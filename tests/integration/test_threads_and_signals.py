@@ -1,0 +1,228 @@
+"""The guard harms no other thread, signal handler, profiler or forked child."""
+
+import functools
+import gc
+import os
+import random
+import resource
+import signal
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from command import fresh, write
+from isolation import isolated
+
+import leakguard
+from leakguard.engine.investigation import Investigation
+from leakguard.fuse import Fuse
+from leakguard.inspect.quiet import all_tracked_objects, collector_off
+from leakguard.report.record import read_records
+from runs import block, leak_warnings, memory_cap
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, timers and resource limits")
+
+
+class Preempted(Exception):
+    pass
+
+
+class Waves(torch.autograd.Function):
+    """Its cycle takes wide snapshots, a trace, a collection and a mitigation that lists the collector's objects."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.waves = x.sin(), x.cos()
+        return ctx.waves
+
+    @staticmethod
+    def backward(ctx, for_sin, for_cos):
+        return for_sin * ctx.waves[1] - for_cos * ctx.waves[0]
+
+
+def build_tuples(done, errors):
+    """It gives up the interpreter lock in the middle of each tuple, as a prefetcher does."""
+    try:
+        while not done.is_set():
+            assert len(tuple(time.sleep(1e-4) for _ in range(15))) == 15
+    except BaseException as error:
+        errors.append(error)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@isolated
+def test_searches_and_mitigations_beside_busy_threads_and_random_signals(seed):
+    chance, done, errors, counts = random.Random(seed), threading.Event(), [], {"sent": 0, "caught": 0}
+
+    def preempt(number, frame):
+        counts["sent"] += 1
+        raise Preempted
+
+    signal.signal(signal.SIGVTALRM, preempt)
+    threads = [threading.Thread(target=build_tuples, args=(done, errors)) for _ in range(2)]
+    [thread.start() for thread in threads]
+    weight, kept = torch.ones(2**14, requires_grad=True), []
+    try:
+        with leak_warnings() as shown, leakguard.watch(action="mitigate") as guard:
+            for _ in range(400):
+                sum(Waves.apply(weight * 2)).sum().backward()
+                kept.append(weight.exp().sum())
+                kept[-1].backward()
+                try:
+                    # Only a step in which the guard works lasts long enough for the timer.
+                    signal.setitimer(signal.ITIMER_VIRTUAL, chance.uniform(0.001, 0.02) * (chance.random() < 0.4))
+                    guard.step()
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+                except Preempted:
+                    counts["caught"] += 1
+        leakguard.why_alive(kept[0])
+        with leakguard.recover_from_oom():
+            raise MemoryError
+    finally:
+        done.set()
+        [thread.join() for thread in threads]
+    assert errors == []
+    assert counts["caught"] == counts["sent"] > 0
+    assert guard.findings and not [text for text in shown if "Preempted" in text]
+    assert gc.isenabled() and sys.gettrace() is None
+
+
+@isolated
+def test_assert_no_leak_beside_a_thread_that_builds_tuples():
+    done, errors = threading.Event(), []
+    thread = threading.Thread(target=build_tuples, args=(done, errors))
+    thread.start()
+    weight = torch.ones(2**14, requires_grad=True)
+    with pytest.raises(leakguard.LeakError):
+        leakguard.assert_no_leak(lambda: sum(Waves.apply(weight * 2)).sum().backward())
+    done.set()
+    thread.join()
+    assert errors == []
+
+
+def test_listing_objects_keeps_none_alive_and_calls_none():
+    class Proxy:
+        __class__ = property(lambda self: pytest.fail("its class was asked for"))
+
+    with collector_off():
+        proxy = Proxy()
+        alive = weakref.ref(proxy)
+        assert id(proxy) in map(id, all_tracked_objects())
+        del proxy
+        assert alive() is None
+
+
+def forgets_its_arguments(number, frame):
+    del number, frame
+    raise TimeoutError
+
+
+def uninstalls_itself(*arguments):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    raise TimeoutError
+
+
+class Saver:
+    def __call__(self, number, frame):
+        raise TimeoutError
+
+    def handle(self, *_):
+        raise TimeoutError
+
+
+HANDLERS = [forgets_its_arguments, functools.partial(forgets_its_arguments), uninstalls_itself, Saver(), Saver().handle]
+
+
+@pytest.mark.parametrize("index", range(len(HANDLERS)))
+@isolated
+def test_what_any_kind_of_handler_raises_is_not_the_guards_failure(index):
+    signal.signal(signal.SIGUSR1, HANDLERS[index])
+    fuse = Fuse("a part")
+    with pytest.raises(TimeoutError):
+        fuse(lambda: signal.raise_signal(signal.SIGUSR1))
+    assert not fuse.blown
+
+
+SERVER = """
+import time, warnings, torch, leakguard
+from concurrent.futures import ThreadPoolExecutor
+warnings.simplefilter("error", leakguard.LeakWarning)
+guard = leakguard.watch(log_dir="logs")
+with ThreadPoolExecutor(12) as pool:
+    list(pool.map(lambda at: (time.sleep(0.05 * at if at < 12 else 0), guard.step()), range(600)))
+guard.close()
+"""
+
+
+def test_steps_from_many_threads_in_a_fresh_interpreter_whose_first_step_is_slow(tmp_path):
+    done = fresh(tmp_path, write(tmp_path, SERVER), launcher=[sys.executable])
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@isolated
+def test_no_thread_waits_for_anothers_search_and_its_step_is_counted(tmp_path):
+    inside, go_on, advance = threading.Event(), threading.Event(), Investigation.advance
+    Investigation.advance = lambda *args: (inside.set(), go_on.wait(), advance(*args))[-1]
+    with leakguard.watch(log_dir=tmp_path) as guard, ThreadPoolExecutor(2) as pool:
+        slow = pool.submit(lambda: [guard.step() for _ in range(100)])
+        assert inside.wait(60)
+        pool.submit(lambda: [guard.step() for _ in range(50)]).result(60)
+        go_on.set()
+        slow.result()
+    assert read_records(tmp_path)[0][0].samples[-1]["step"] == 150
+
+
+@isolated
+def test_steps_on_a_thread_pool_name_the_leak_and_leave_no_trace_function():
+    weight, sums, threads = torch.ones(8, requires_grad=True), {"loss": 0}, [ThreadPoolExecutor(1) for _ in range(3)]
+
+    def step():
+        loss = weight.sin().sum()
+        loss.backward()
+        sums["loss"] = sums["loss"] + loss
+        guard.step()
+
+    with leakguard.watch(action="log") as guard:
+        for index in range(200):
+            threads[index % 3].submit(step).result()
+    assert [finding.holder for finding in guard.findings] == ["sums['loss']"]
+    assert [thread.submit(sys.gettrace).result() for thread in threads] == [None] * 3
+
+
+@isolated
+def test_a_profiler_with_stacks_does_not_record_the_searches():
+    weight, peak_kib = torch.ones(2**14, requires_grad=True), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with memory_cap(1024), torch.profiler.profile(with_stack=True) as profile, leakguard.watch(action="log") as guard:
+        for _ in range(100):
+            sum(Waves.apply(weight * 2)).sum().backward()
+            guard.step()
+    names = [event.name for event in profile.events()]
+    assert "ctx-state" in [finding.cause for finding in guard.findings]
+    assert names.count("aten::sin") == 100 and not [name for name in names if "census" in name]
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib < 300 * 1024
+
+
+@isolated
+def test_a_forked_child_writes_closes_and_mitigates_nothing_for_its_parent(tmp_path):
+    weight, losses = torch.ones(8, requires_grad=True), []
+
+    def train(steps):
+        for _ in range(steps):
+            losses.append(weight.sin().sum() + block(0.01).sum())
+            losses[-1].backward()
+            guard.step()
+
+    with leakguard.watch(log_dir=tmp_path, action="mitigate") as guard:
+        train(100)
+        written = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+        if (child := os.fork()) == 0:
+            train(100)
+            guard.close()
+            os._exit(0 if all(loss.requires_grad for loss in losses[100:]) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == written
+    assert read_records(tmp_path)[0][0].end == "finished"

@@ -1,0 +1,107 @@
+"""What the judge asks for, and what it takes to report growth that has no holder."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from built import RATE, evidence, holder, ruling, series_of
+
+from leakguard.judge import needs
+from leakguard.judge.verdicts import judge
+from leakguard.model.evidence import Collection, Loaders, Snapshot, WorkerStore
+from leakguard.model.holder import CTX
+from leakguard.model.path import UNREACHED, Path
+from leakguard.model.sample import GIB, KIB, MIB
+from leakguard.model.verdict import Work
+
+
+def due(found):
+    return {need.work for need in judge(found).needs if need.step <= found.progress.step}
+
+
+def unheld(step, narrow=(36, 44), wide=(), rate=RATE, **searches):
+    snapshots = sorted(Snapshot(at, wide=at in wide, signals=("host_heap",)) for at in (*narrow, *wide))
+    return evidence(step=step, heap=lambda at: rate * at, searches={"snapshots": tuple(snapshots), **searches})
+
+
+def test_a_flat_run_needs_nothing_and_its_investigation_ends():
+    judgement = judge(evidence(step=400, heap=lambda step: MIB))
+    assert (judgement.verdicts, judgement.needs) == ([], [])
+    assert needs.has_ended(judgement.run)
+
+
+def test_a_few_dozen_python_blocks_a_step_open_no_investigation_in_a_young_run():
+    blocks = {"python_blocks": series_of(lambda step: 36 * step, range(20, 200, 4))}
+    assert judge(evidence(step=200, heap=lambda step: 0, history=blocks)).needs == []
+
+
+def test_a_waiting_holder_is_counted_again_at_twice_its_age():
+    assert [due(evidence(holder((40, 70, 100)), step=step)) for step in (159, 160)] == [set(), {Work.SNAPSHOT}]
+
+
+def test_it_is_counted_at_once_when_that_would_decide():
+    found = evidence(holder((40, 500, 900)), step=1040)
+    assert due(found) == {Work.SNAPSHOT} and judge(found).needs[0].harm == math.inf
+    assert due(evidence(holder((40, 500, 900)), step=1039)) == set()
+
+
+def test_a_bounded_cache_or_a_reported_leak_is_counted_only_from_spare_time():
+    cache = evidence(holder(capacity=10**6, traces=0), step=5000)
+    leak = evidence(holder((40, 500, 1040)), step=5000)
+    leak = replace(leak, settled=frozenset({judge(leak).verdicts[0].candidate.finding.fingerprint}))
+    assert [[(need.work, need.harm) for need in judge(each).needs] for each in (cache, leak)] == [
+        [(Work.SNAPSHOT, 0)]
+    ] * 2
+
+
+def test_a_second_leak_beside_known_growth_is_looked_for_at_once():
+    found = evidence(holder(capacity=10**6), step=2000, heap=lambda step: RATE * (step + 5 * max(0, step - 1800)))
+    assert max(need.harm for need in judge(found).needs if need.step <= 2000) > 10 * MIB
+
+
+@pytest.mark.parametrize(("rate", "work"), [(2 * KIB, Work.SNAPSHOT), (RATE, Work.WIDE_SNAPSHOT)])
+def test_the_whole_heap_is_searched_only_for_enough_harm(rate, work):
+    assert due(unheld(100, rate=rate)) == {work}
+
+
+def test_growth_has_no_holder_only_after_every_search_a_trace_and_a_collection():
+    wide, scans, traced = (52, 60, 68, 600), (70, 80, 1100), {"sites": {"host_heap": None}}
+    assert ruling(found := unheld(1100, wide=wide)) == ("WAIT", "unsearched") and Work.LIBRARY_SCAN in due(found)
+    assert ruling(found := unheld(1100, wide=wide, scans=scans)) == ("WAIT", "untraced") and Work.TRACE in due(found)
+    found = unheld(1100, wide=wide, scans=scans, **traced)
+    assert ruling(found) == ("WAIT", "uncollected") and Work.COLLECTION in due(found)
+    doubted = judge(found).verdicts[0].candidate
+    for freed, expected in [(0, ("REPORT", "ran_long")), (1000 * RATE, ("WAIT", "uncollected"))]:
+        collections = (Collection(1100, doubted, freed),)
+        assert ruling(unheld(1100, wide=wide, scans=scans, collections=collections, **traced)) == expected
+
+
+@pytest.mark.parametrize(("collected_at", "expected"), [(-1, "uncollected"), (50, "wrong_by_nature")])
+def test_a_cycle_is_a_leak_only_if_it_is_still_there_after_a_collection(collected_at, expected):
+    cycle = holder(path=Path("Waves ctx", UNREACHED), hints={"cycle": CTX, "holder": "Waves ctx.waves"})
+    snapshots = tuple(Snapshot(step, wide=True, collected_at=collected_at) for step in (40, 48, 56))
+    assert ruling(evidence(cycle, searches={"snapshots": snapshots}))[1] == expected
+
+
+def test_two_paths_to_one_attribute_are_one_bug():
+    (verdict,) = judge(evidence(holder(), holder(path=Path("other", None, (".kept", "[]"))))).verdicts
+    assert verdict.candidate.finding.notes == ("also held by other.kept[]",)
+    assert verdict.candidate.finding.bytes_per_step == 2 * RATE
+
+
+def workers(private, anon, steps_to_fill, step):
+    reads = 20, 64, 80, 96, 112, 160, 192, 224
+    history = {"worker_memory": private, "worker_anon": anon}
+    history = {name: series_of(lambda at, mib=mib: mib(at) * MIB, reads) for name, mib in history.items()}
+    loaders = Loaders(WorkerStore("dataset.cache", None, None, steps_to_fill), persistent=True)
+    return evidence(step=step, room=15 * GIB, epoch=120, history=history, searches={"loaders": loaders})
+
+
+@pytest.mark.parametrize(("steps_to_fill", "decision"), [(125_000, "REPORT"), (1000, "HEALTHY")])
+def test_pages_copied_once_do_not_hide_a_workers_cache_that_will_not_fit(steps_to_fill, decision):
+    found = workers(lambda step: 0.4 * step + 20 * (step > 30), lambda step: 0.4 * step, steps_to_fill, 230)
+    assert ruling(found) == (decision, "bounded")
+
+
+def test_growth_does_not_age_while_workers_go_unread():
+    assert ruling(workers(lambda step: 0.4 * step, lambda step: 0.4 * step, None, 5000))[0] == "WAIT"
