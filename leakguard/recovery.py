@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from types import TracebackType
-from typing import TYPE_CHECKING
+from contextlib import closing
+
+from typing_extensions import Self
 
 from leakguard import alerts
 from leakguard.fuse import Fuse
@@ -14,9 +15,6 @@ from leakguard.model.sample import MIB
 from leakguard.probes import device, heap
 from leakguard.wording import plain, size
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 _WORTH_A_SEARCH = 4 * MIB
 _WORTH_A_WARNING = 16 * MIB  # less is often a library's workspace, made on first use
 
@@ -24,23 +22,18 @@ _WORTH_A_WARNING = 16 * MIB  # less is often a library's workspace, made on firs
 class Attempt:
     """What `recover_from_oom` returns. `str()` tells how it went."""
 
-    failed: bool
+    failed = False
     """The block ran out of memory."""
-    unreturned_bytes: int
-    """After a failure: host and device bytes in use beyond those before the block."""
-
-    def __init__(self) -> None:
-        self.failed, self.unreturned_bytes = False, 0
-        self._holders: str | None = None
+    unreturned_bytes = 0
+    """After a failure, this many more host and device bytes are in use than before the block."""
+    _holders: str | None = None
 
     def __enter__(self) -> Self:
         self.failed, self.unreturned_bytes, self._holders = False, 0, None
         self._before, self._start = _in_use(), leftovers.Start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         if error is None or not device.is_out_of_memory(error):
             return False
         self.failed = True
@@ -69,11 +62,8 @@ class Attempt:
 
 
 def _in_use() -> tuple[float, float]:
-    probe = heap.HeapProbe()
-    try:
+    with closing(heap.HeapProbe()) as probe:
         return probe.in_use(), device.DeviceProbe().allocated() or 0
-    finally:
-        probe.close()
 
 
 def recover_from_oom() -> Attempt:

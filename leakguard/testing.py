@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING
+
+from typing_extensions import Unpack
 
 from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
@@ -21,9 +22,6 @@ from leakguard.judge.policy import FLOORS, Floor, Policy
 from leakguard.model.finding import Finding
 from leakguard.model.sample import KIB
 from leakguard.probes import graph
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _STEPS = 120
 """After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
@@ -82,8 +80,8 @@ def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -
 
 
 def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: bool) -> list[Finding]:
-    book: dict[str, Finding] = {}
-    guard = Guard(config, book, RunInfo(named=lambda: _roots(step_fn), policy=_THOROUGH, budget=_UNLIMITED))
+    findings: dict[str, Finding] = {}
+    guard = Guard(config, findings, RunInfo(named=lambda: _roots(step_fn), policy=_THOROUGH, budget=_UNLIMITED))
     try:
         with _old_objects_set_aside():
             for _ in range(steps):
@@ -93,13 +91,13 @@ def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: b
                 guard.step()
             guard.finish()
     except LeakError:
-        if not book:  # step_fn's own
+        if not findings:  # step_fn's own
             raise
     finally:
         guard.withdraw("the step failed")
-    if not book and guard.failed:  # training would go on unguarded, but a test must not pass unchecked
+    if not findings and guard.failed:  # training would go on unguarded, but a test must not pass unchecked
         raise RuntimeError("assert_no_leak could not decide, because the guard turned itself off; see its warning")
-    return list(book.values())
+    return list(findings.values())
 
 
 def _leaves_a_ctx_to_the_collector(step_fn: Callable[[], object]) -> bool:

@@ -19,12 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     command = importlib.import_module(f"{__name__}.{options.command}")
     try:
-        prepared = command.prepare(options)
+        script = command.execute(options)
     except (ConfigError, RecordError) as error:
         for line in str(error).split("\n"):
             print(f"leakguard {options.command}: {plain(line)}", file=sys.stderr)
         return BAD_INPUT
-    return int(command.execute(options, prepared))  # A script's errors are its own, so they are not caught.
+    return int(script()) if script else 0  # `run` returns its script, whose errors are its own and are not caught.
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,16 +14,12 @@ from leakguard.wording import plain, size
 _UNITS = {"GiB": GIB, "GB": 10**9, "MiB": MIB, "MB": 10**6, "KiB": KIB}
 
 
-def prepare(options: Namespace) -> Config:
-    return load_config(options.config)
-
-
-def execute(options: Namespace, config: Config) -> int:
+def execute(options: Namespace) -> None:
+    config = load_config(options.config)
     heading = f"{plain(options.config)} is valid. Settings in force:" if options.config else "Default settings:"
     show("\n  ".join([heading, *_settings(config)]))
     show("\n  ".join(["\nSignals on this machine:", *_signals(config)]))
     show("\n  ".join(["\nLimits:", *_limits()]))
-    return 0
 
 
 def _settings(config: Config) -> Iterator[str]:

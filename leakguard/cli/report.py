@@ -9,21 +9,16 @@ from argparse import Namespace
 
 from leakguard.cli.console import fit, show
 from leakguard.report import terminal
-from leakguard.report.record import Record, read_records
+from leakguard.report.record import read_records
 from leakguard.wording import plain
 
 
-def prepare(options: Namespace) -> list[Record]:
+def execute(options: Namespace) -> None:
     records, problems = read_records(options.place)
     for problem in problems:
         print(f"leakguard report: passed over {plain(problem)}", file=sys.stderr)
-    return records
-
-
-def execute(options: Namespace, records: list[Record]) -> int:
     if options.json:
         show(json.dumps(terminal.as_json(records)))
     else:
         shades = terminal.BLOCKS if fit(terminal.BLOCKS) == terminal.BLOCKS else terminal.ASCII
         show(terminal.render(records, shutil.get_terminal_size((100, 24)).columns, shades))
-    return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 
 from leakguard.config import load_config
 from leakguard.errors import ConfigError
@@ -12,7 +13,7 @@ from leakguard.runner.launch import run_guarded
 from leakguard.runner.program import Program
 
 
-def prepare(options: Namespace) -> tuple[Program, Run]:
+def execute(options: Namespace) -> Callable[[], int]:
     is_module = options.module is not None
     # argparse ends `-m`'s share at a `--`, which is the module's own argument like any other.
     words = options.module + options.script if is_module else options.script[options.script[:1] == ["--"] :]
@@ -24,11 +25,8 @@ def prepare(options: Namespace) -> tuple[Program, Run]:
     # The folders are made absolute, because the script may change directory.
     log_dir = options.log_dir and _absolute(options.log_dir)
     settings |= {name: _absolute(settings[name]) for name in ("checkpoint_dir", "oom_snapshot") if settings[name]}
-    return Program(words[0], words[1:], is_module), Run(settings, log_dir or None)
-
-
-def execute(options: Namespace, prepared: tuple[Program, Run]) -> int:
-    return run_guarded(*prepared, fail_on_findings=options.fail_on_findings)
+    program, run = Program(words[0], words[1:], is_module), Run(settings, log_dir or None)
+    return lambda: run_guarded(program, run, options.fail_on_findings)
 
 
 def _absolute(folder: str) -> str:

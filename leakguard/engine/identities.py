@@ -14,9 +14,8 @@ def is_ignored(candidate: Candidate, patterns: Sequence[str]) -> bool:
     expressions = [".*".join(map(re.escape, pattern.split("*"))) + r"($|[.\[])" for pattern in patterns]
     holders = [*candidate.holders, candidate.finding.holder or ""]
     names = holders + [holder.replace("[]", "") for holder in holders]
-    return candidate.finding.fingerprint in patterns or any(
-        re.match(e, name) for e in expressions for name in names if name
-    )
+    covered = any(re.match(expression, name) for expression in expressions for name in names if name)
+    return covered or candidate.finding.fingerprint in patterns
 
 
 class Identities:
@@ -30,9 +29,7 @@ class Identities:
         names = [*_names(candidate), *((holder, None) for holder in candidate.holders)]
         known = next((self._fingerprints[name] for name in names if name in self._fingerprints), None)
         if known is None and is_proved:  # A threshold that was crossed before its holder had a name was this bug.
-            return next(
-                (self._nameless[family] for family in sorted(candidate.families) if family in self._nameless), None
-            )
+            return next((self._nameless[each] for each in sorted(candidate.families & self._nameless.keys())), None)
         return known
 
     def expect_remains(self, candidate: Candidate) -> None:

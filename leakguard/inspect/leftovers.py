@@ -29,10 +29,8 @@ class Start:
     def __init__(self) -> None:
         self._full_collections = gc.get_stats()[2]["collections"]
         # A young collection may move these behind the bookmark.
-        young = (
-            [thing for age in (0, 1) for thing in tracked_objects(age) if _is_tensor(thing)] if gc.isenabled() else []
-        )
-        self._earlier = set(map(id, young))
+        ages = (0, 1) if gc.isenabled() else ()
+        self._earlier = {id(thing) for age in ages for thing in tracked_objects(age) if _is_tensor(thing)}
         self._bookmark: list[None] = []
 
     def tensors_since(self) -> set[int]:

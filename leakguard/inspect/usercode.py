@@ -7,7 +7,7 @@ import glob
 import os
 import sys
 import sysconfig
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -85,7 +85,5 @@ def is_user_class(cls: type) -> bool:
     if name in sys.modules:
         return is_user_module(name)
     # A file run without being imported: its functions still know where they came from.
-    codes = (
-        getattr(f, "__code__", None) for f in class_attribute(cls, "__dict__").values() if type(f) is type(module_of)
-    )
-    return any(code is not None and is_user_file(code.co_filename) for code in codes)
+    functions = [each for each in class_attribute(cls, "__dict__").values() if type(each) is FunctionType]
+    return any(is_user_file(function.__code__.co_filename) for function in functions)

@@ -5,7 +5,6 @@ Every Lightning Trainer imports this module by way of an entry point, so it impo
 
 from __future__ import annotations
 
-import contextlib
 import json
 import multiprocessing
 import os
@@ -19,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from leakguard.fuse import passed_over
 from leakguard.model.finding import Finding, merge
 
 VARIABLE = "LEAKGUARD_RUN"
@@ -43,7 +43,7 @@ class Run:
 
 
 @dataclass
-class Ledger:
+class Totals:
     """What the guards of this process have done under `leakguard run`, the script's own included."""
 
     running: dict[int, dict[str, Finding]] = field(default_factory=dict)
@@ -58,19 +58,19 @@ class Ledger:
             post(Path(run.mailbox), self.findings)
 
 
-ledger = Ledger()
+totals = Totals()
 
 
-def guard_begins(book: dict[str, Finding]) -> None:
+def guard_begins(findings: dict[str, Finding]) -> None:
     """An integration starts a guard, so `leakguard run` need not look for steps until it ends."""
     if VARIABLE in os.environ:
-        ledger.saw_steps, ledger.running[id(book)] = True, book
-        ledger.make_way()
+        totals.saw_steps, totals.running[id(findings)] = True, findings
+        totals.make_way()
 
 
-def guard_ends(book: dict[str, Finding]) -> None:
-    if ledger.running.pop(id(book), None) is not None:
-        ledger.enter(book.values())
+def guard_ends(findings: dict[str, Finding]) -> None:
+    if totals.running.pop(id(findings), None) is not None:
+        totals.enter(findings.values())
 
 
 class Mailbox:
@@ -95,7 +95,7 @@ class Mailbox:
 
 
 def post(folder: Path, findings: Iterable[Finding]) -> None:
-    with contextlib.suppress(OSError):  # they have been shown and recorded already
+    with passed_over("posting findings", OSError):  # They have been shown and recorded already.
         folder.mkdir(mode=0o700, exist_ok=True)
         draft = folder / f"{time.time_ns()}-{os.getpid()}"
         draft.write_text(json.dumps([finding.to_dict() for finding in findings]))

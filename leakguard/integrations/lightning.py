@@ -13,7 +13,7 @@ from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
 from leakguard.engine.guard import Guard, RunInfo
 from leakguard.errors import LeakError
-from leakguard.fuse import Fuse
+from leakguard.fuse import Fuse, raise_if_users
 from leakguard.inspect.usercode import adopt_package
 from leakguard.integrations import lightning_trainer as adapter
 from leakguard.integrations.handoff import Mailbox, guard_begins, guard_ends
@@ -47,12 +47,13 @@ class LeakGuard(_EitherCallback):
     """
 
     state_key = ""  # This is no property, since Lightning reads it in every hook.
+    _log_dir: str | None = None  # `leakguard run --log-dir` sets this.
 
     def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
         self.config = load_config(config, **settings)
         self.checkpoint_path: str | None = None
         """Where the action `stop` has saved the run."""
-        self._book: dict[str, Finding] = {}
+        self._findings: dict[str, Finding] = {}
         self._steps = self._evaluated = 0
         # Lightning refuses two callbacks with one key, and asks before a guard can know its position.
         self.state_key = f"LeakGuard@{id(self):x}"
@@ -66,12 +67,12 @@ class LeakGuard(_EitherCallback):
     @property
     def findings(self) -> list[Finding]:
         """There is one for each bug, during and after the run, and after a resume."""
-        self._book.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
-        return list(self._book.values())
+        self._findings.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
+        return list(self._findings.values())
 
     def state_dict(self) -> dict[str, Any]:
         """The state has only primitives, for `weights_only`, and nothing private, as people publish checkpoints."""
-        findings = [finding.publishable().to_dict() for finding in self._book.values()]
+        findings = [finding.publishable().to_dict() for finding in self._findings.values()]
         return {"version": STATE_VERSION, "steps": self._steps, "findings": findings}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -84,7 +85,7 @@ class LeakGuard(_EitherCallback):
             alerts.caution(f"LeakGuard: its state in the checkpoint was not restored ({error}). Training goes on.")
             return
         for finding in findings:
-            self._book.setdefault(finding.fingerprint, finding)
+            self._findings.setdefault(finding.fingerprint, finding)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_guard": None, "_pending": None}
@@ -191,24 +192,19 @@ class LeakGuard(_EitherCallback):
         if not self.config.enabled:
             return
         adopt_package(type(trainer.lightning_module).__module__)
-        fitting = phase == "train"
-        setting = RunInfo(
-            destination=lambda: self._destination(trainer),
+        info = RunInfo(
+            destination=lambda: Destination(self._log_dir) if self._log_dir else adapter.destination(trainer),
             named=lambda: adapter.named(trainer),
             phase=phase,
-            first_step=self._steps if fitting else 0,
+            first_step=self._steps if phase == "train" else 0,
             # Ranks may evaluate different numbers of batches, so they end only when all are done.
             can_end=lambda: trainer.training and not adapter.is_accumulating(trainer),
             checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
         self._every = self.config.log_every or trainer.log_every_n_steps
-        guard_begins(self._book)
-        self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
-        if self._guard is not None:
-            self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
-
-    def _destination(self, trainer: Any) -> Destination:
-        return adapter.destination(trainer)
+        guard_begins(self._findings)
+        self._guard = Fuse("the guard")(Guard, self.config, self._findings, info)
+        self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
 
     def _set_epoch(self, batches: float | None) -> None:
         if self._guard is not None:
@@ -223,8 +219,8 @@ class LeakGuard(_EitherCallback):
                 self._hand_over()
 
     def _hand_over(self) -> None:
-        guard_ends(self._book)
-        self._mailbox.send(self._book.values())
+        guard_ends(self._findings)
+        self._mailbox.send(self._findings.values())
 
     def _stop(self, trainer: Any, guard: Guard) -> None:
         self._minimums = adapter.stop(trainer)
@@ -234,6 +230,7 @@ class LeakGuard(_EitherCallback):
         try:
             path = adapter.save_anew(trainer, self.config.checkpoint_dir, f"leakguard-step={self._steps}")
         except Exception as error:
+            raise_if_users(error)
             if trainer.world_size > 1:
                 raise  # The other ranks are waiting in the same call.
             # Stopping now would lose what the checkpoint was to keep.

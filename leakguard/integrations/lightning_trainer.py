@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap import sizes
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard, is_remote
@@ -103,7 +104,8 @@ def _claim(path: str, claims: contextlib.ExitStack) -> bool:
             marker.touch(exist_ok=False)
             claims.callback(marker.unlink, missing_ok=True)
         return not get_filesystem(path).exists(path)
-    except OSError:  # Unless another run has the name, saving will fail too and say why.
+    except OSError as error:  # Unless another run has the name, saving will fail too and say why.
+        raise_if_users(error)
         return not os.path.lexists(f"{path}.saving")
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from typing_extensions import Self, Unpack
 
 from leakguard import alerts
 from leakguard.config import LOG_EVERY, Config, ConfigSource, Settings, load_config
@@ -23,9 +23,6 @@ from leakguard.probes import backward
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import WriterBoard
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
-
 _NO_STEP = "LeakGuard: guard.step() was never called, so nothing was checked. Call it after each batch."
 
 
@@ -35,7 +32,7 @@ class Watch:
     def __init__(self, config: Config, destination: Destination, named: Named = dict) -> None:
         self.config = config
         self._destination, self._named = destination, named
-        self._book: dict[str, Finding] = {}
+        self._findings: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._began, self._beginning = False, {"token": True}
         self._step: Callable[[], None] | None = None
@@ -44,7 +41,7 @@ class Watch:
 
     @property
     def findings(self) -> list[Finding]:
-        return list(self._book.values())
+        return list(self._findings.values())
 
     @property
     def should_stop(self) -> bool:
@@ -67,26 +64,26 @@ class Watch:
     def close(self) -> None:
         """Report what is still growing and remove every hook. Leaving the `with` block does this."""
         try:
-            if (guard := self._guard) and not guard.closed and not guard.clock.step:
-                self._mention_missing_step()
-            if self._guard is not None and (error := self._guard.finish(self._steps)):
+            if (guard := self._guard) is None or guard.closed:
+                return
+            if not guard.clock.step and backward.passes > self._passes_before + 1:
+                alerts.caution(_NO_STEP)  # Silence would pass for a healthy run.
+            if error := guard.finish(self._steps):
                 raise error
         finally:
-            guard_ends(self._book)
+            guard_ends(self._findings)
 
     def __enter__(self) -> Self:
         if not self._began or (self._guard is not None and self._guard.closed):
             self._begin()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         elif self._guard is not None:
             self._guard.abort(error)
-            guard_ends(self._book)
+            guard_ends(self._findings)
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = {"_guard": None, "_step": None, "_began": False, "_beginning": {"token": True}}
@@ -95,16 +92,11 @@ class Watch:
     def _begin(self) -> None:
         self._began, self._passes_before = True, backward.passes
         if self.config.enabled:
-            setting = RunInfo(lambda: self._destination, self._named, first_step=self._steps)
-            guard_begins(self._book)
-            self._guard = Fuse("the guard")(Guard, self.config, self._book, setting)
+            info = RunInfo(lambda: self._destination, self._named, first_step=self._steps)
+            guard_begins(self._findings)
+            self._guard = Fuse("the guard")(Guard, self.config, self._findings, info)
         if self._guard is not None:
             self._step = torch.compiler.disable(self._end_step)
-
-    def _mention_missing_step(self) -> None:
-        """Silence would pass for a healthy run."""
-        if backward.passes > self._passes_before + 1:
-            alerts.caution(_NO_STEP)
 
     def _end_step(self) -> None:
         assert self._guard is not None

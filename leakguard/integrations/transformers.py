@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from typing_extensions import Unpack
 
 try:
     from transformers import TrainerCallback
@@ -26,9 +28,6 @@ from leakguard.integrations import transformers_trainer as adapter
 from leakguard.model.finding import Finding
 from leakguard.report.outputs import Destination
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 _GATHERED = "predictions_gathered_by_trainer"
 _MOST_LOG_GAP = 50  # The Trainer's default of 500 steps would draw next to nothing.
 
@@ -44,30 +43,30 @@ class LeakGuardCallback(TrainerCallback):
         ConfigError: If a setting is unknown or malformed.
     """
 
+    _log_dir: str | None = None  # `leakguard run --log-dir` sets this.
+
     def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
         self.config = load_config(config, **settings)
-        self._book: dict[str, Finding] = {}
+        self._findings: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._undo: contextlib.ExitStack | None = None
         self._pending: LeakError | None = None
         self._phase: str | None = None
         self._checkpoint: str | None = None
-        self._every = self._first_step = self._evaluated = 0
+        self._every = self._evaluated = 0
         self._at_optimizer_step = self._evaluating = self._stopping = False
 
     @property
     def findings(self) -> list[Finding]:
         """There is one for each bug, during and after the run."""
-        return list(self._book.values())
+        return list(self._findings.values())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_guard": None, "_undo": None, "_phase": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._abort(InterruptedError())  # An earlier loop may have died of an error that went unseen.
-        self._first_step = state.global_step * args.gradient_accumulation_steps
-        self._begin(args, adapter.calling_trainer(), "train")
-        self._phase = "train"
+        self._begin(args, "train", state.global_step * args.gradient_accumulation_steps)
         self._every = self.config.log_every or min(int(state.logging_steps or _MOST_LOG_GAP), _MOST_LOG_GAP) or 1
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -111,9 +110,8 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._phase is None:
-            self._first_step = 0
-            self._begin(args, adapter.calling_trainer(), "evaluation")
-            self._phase, self._every = "evaluation", self.config.log_every or _MOST_LOG_GAP
+            self._begin(args, "evaluation")
+            self._every = self.config.log_every or _MOST_LOG_GAP
             if self._guard is not None:
                 self._guard.clock.epoch_length = _length(kwargs.get("eval_dataloader"))
         if (guard := self._guard) is None or guard.closed:
@@ -141,8 +139,9 @@ class LeakGuardCallback(TrainerCallback):
 
     on_predict = on_evaluate
 
-    def _begin(self, args: Any, trainer: Any, phase: str) -> None:
-        if not self.config.enabled:
+    def _begin(self, args: Any, phase: str, first_step: int = 0) -> None:
+        self._phase, trainer = phase, adapter.calling_trainer()
+        if not self._is_wanted(trainer):
             return
         if trainer is not None:
             adopt_package(type(trainer).__module__)
@@ -150,22 +149,22 @@ class LeakGuardCallback(TrainerCallback):
         config, gatherers = self.config, adapter.gatherers()
         if gatherers and not config.thresholds:
             config = config.model_copy(update={"ignore": (*config.ignore, _GATHERED)})
-        setting = RunInfo(
-            destination=lambda: self._destination(args, trainer),
+        info = RunInfo(
+            destination=lambda: Destination(self._log_dir) if self._log_dir else adapter.destination(args, trainer),
             named=lambda: adapter.named(trainer) | {_GATHERED: [each() for each in gatherers]},
             phase=phase,
-            first_step=self._first_step,
+            first_step=first_step,
             # Ranks may evaluate different numbers of batches, so they end only when all are done.
             can_end=lambda: self._at_optimizer_step,
             checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
         self._at_optimizer_step = self._evaluating = self._stopping = False
-        handoff.guard_begins(self._book)
+        handoff.guard_begins(self._findings)
         self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
-        self._guard = Fuse("the guard")(Guard, config, self._book, setting)
+        self._guard = Fuse("the guard")(Guard, config, self._findings, info)
 
-    def _destination(self, args: Any, trainer: Any) -> Destination:
-        return adapter.destination(args, trainer)
+    def _is_wanted(self, trainer: Any) -> bool:
+        return self.config.enabled
 
     def _finish(self, axis: int) -> None:
         try:
@@ -187,7 +186,7 @@ class LeakGuardCallback(TrainerCallback):
         self._undo = self._guard = self._phase = self._pending = self._checkpoint = None
         if undo is not None:
             undo.close()
-            handoff.guard_ends(self._book)
+            handoff.guard_ends(self._findings)
 
 
 def _length(loader: Any) -> int | None:

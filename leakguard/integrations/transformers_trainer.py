@@ -16,6 +16,7 @@ from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
 from transformers.trainer_pt_utils import EvalLoopContainer
 
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap import sizes
 from leakguard.inspect.heap.frames import stack, variables
 from leakguard.integrations.patching import replaced
@@ -86,7 +87,8 @@ def reserve_checkpoint(trainer: Any, undo: contextlib.ExitStack) -> str:
 def _claim(folder: str) -> bool:
     try:
         os.makedirs(folder)
-    except OSError:  # Unless another run has the name, saving will fail too and say why.
+    except OSError as error:  # Unless another run has the name, saving will fail too and say why.
+        raise_if_users(error)
         return not os.path.lexists(folder)
     return True
 

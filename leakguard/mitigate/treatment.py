@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
-
 from leakguard.inspect.heap.roots import Roots
 from leakguard.inspect.quiet import hands_off
 from leakguard.judge.policy import FLOORS
@@ -156,7 +154,7 @@ class Treatment:
     def _apply(self, names: list[str], things: Iterator[Any]) -> int:
         """The first mitigation that works on an object is enough for it."""
         done = failures = 0
-        for thing in filter(_is_error if "clear_frames" in names else _has_graph, things):
+        for thing in filter(_is_error if "clear_frames" in names else graph.is_tensor_with_graph, things):
             if name := next((name for name in names if _ON_OBJECTS[name](thing)), None):
                 self._applied[name], done, failures = None, done + 1, 0
             elif (failures := failures + 1) >= _MOST_FAILURES:
@@ -181,7 +179,3 @@ class Treatment:
 
 def _is_error(thing: object) -> bool:
     return issubclass(type(thing), BaseException)
-
-
-def _has_graph(thing: Any) -> bool:
-    return issubclass(type(thing), torch.Tensor) and graph.has_graph(thing)

@@ -24,7 +24,7 @@ _KEPT_FOR_DIAGNOSIS = 800
 
 @dataclass
 class _Audit:
-    turn: int
+    made_at: int
     weight: int | None = None
     """The turns that this audit stands for; `None` until the next one."""
     passes: list[tuple[graph.Mark, int]] = field(default_factory=list)
@@ -44,7 +44,7 @@ class HeldGraph:
 
 
 class NodeCounter:
-    """Time is counted in *turns*, the steps that have a backward pass."""
+    """Time is counted in backward steps, which are the steps that have a backward pass."""
 
     def __init__(self, clock: Clock) -> None:
         self.held: list[HeldGraph] = []
@@ -53,30 +53,30 @@ class NodeCounter:
         self._clock = clock
         self._audits: list[_Audit] = []
         self._random = random.Random(0)  # jitter, so that a leak with the audits' period cannot hide
-        self._turn_step = -1
-        self._next_turn = 1
-        self._verdict_turn = 0
+        self._last_pass_step = -1
+        self._next_audit = 1
+        self._result_due = 0
         self._leaking_since: int | None = None
         self._cost = 0.0
         self._pass_end = 0
 
     def plan(self) -> int:
         """Between steps. Returns the earliest step after which it needs to see backward passes, or to plan again."""
-        if self._turn >= self._verdict_turn >= self._next_turn:
+        if self._now >= self._result_due >= self._next_audit:
             self._plan_next_audit()
         if self.refs is not None:
             return 0
-        return self._clock.step + max(self._next_turn - 1, self._verdict_turn) - self._clock.turns
+        return self._clock.step + max(self._next_audit - 1, self._result_due) - self._clock.backward_steps
 
     @property
-    def _turn(self) -> int:
-        return self._clock.turns + (self._turn_step == self._clock.step)
+    def _now(self) -> int:
+        return self._clock.backward_steps + (self._last_pass_step == self._clock.step)
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
-        if self._turn_step != self._clock.step:
-            self._turn_step = self._clock.step
-            self._begin_turn()
-        audit = self._audits[-1] if self._audits and self._audits[-1].turn == self._turn else None
+        if self._last_pass_step != self._clock.step:
+            self._last_pass_step = self._clock.step
+            self._audit_if_due()
+        audit = self._audits[-1] if self._audits and self._audits[-1].made_at == self._now else None
         if (audit is not None and len(audit.passes) < _MOST_PASSES) or self.refs is not None:
             self._walk(roots, released, audit)
         self._pass_end = nodes_created()
@@ -84,11 +84,11 @@ class NodeCounter:
     def read(self) -> Sample:
         total = rate = 0.0
         for audit in self._audits:
-            if self._turn - audit.turn >= _SETTLE_STEPS:
+            if self._now - audit.made_at >= _SETTLE_STEPS:
                 rate = audit.survivors()
-                total += rate * (audit.weight if self._is_superseded(audit) else self._turn - audit.turn + 1)  # type: ignore[operator]
+                total += rate * (audit.weight if self._is_superseded(audit) else self._now - audit.made_at + 1)  # type: ignore[operator]
         return {
-            "autograd_nodes": round(total + self._unaudited(rate * self._turn / max(1, self._clock.step))),
+            "autograd_nodes": round(total + self._unaudited(rate * self._now / max(1, self._clock.step))),
             "autograd_nodes_created": self._clock.nodes_per_step(),
         }
 
@@ -96,7 +96,7 @@ class NodeCounter:
         self._audits.clear()
 
     def _is_superseded(self, audit: _Audit) -> bool:
-        return audit.weight is not None and self._turn - audit.turn - audit.weight >= _SETTLE_STEPS
+        return audit.weight is not None and self._now - audit.made_at - audit.weight >= _SETTLE_STEPS
 
     def _unaudited(self, audited_rate: float) -> float:
         """Nodes behind known holders that no backward pass reaches."""
@@ -106,12 +106,12 @@ class NodeCounter:
             return 0.0
         return (1 - audited_rate / rate) * sum(e.nodes_per_step * (self._clock.step - e.since) for e in held)
 
-    def _begin_turn(self) -> None:
-        if self._turn >= self._next_turn > self._verdict_turn and self._allowance() > 0:
+    def _audit_if_due(self) -> None:
+        if self._now >= self._next_audit > self._result_due and self._allowance() > 0:
             if self._audits:
-                self._audits[-1].weight = self._turn - self._audits[-1].turn
-            self._audits.append(_Audit(self._turn))
-            self._verdict_turn = self._turn + _SETTLE_STEPS + 1
+                self._audits[-1].weight = self._now - self._audits[-1].made_at
+            self._audits.append(_Audit(self._now))
+            self._result_due = self._now + _SETTLE_STEPS + 1
             self._cost = 0.0
 
     def _plan_next_audit(self) -> None:
@@ -119,12 +119,12 @@ class NodeCounter:
         latest = self._audits[-1]
         affordable = min(500.0, max(24.0, self._cost / _SHARE_OF_TIME / max(self._clock.step_seconds, 1e-3)))
         if latest.survivors():
-            self._leaking_since = self._leaking_since or latest.turn
-            gap = (self._turn - self._leaking_since) / 4
+            self._leaking_since = self._leaking_since or latest.made_at
+            gap = (self._now - self._leaking_since) / 4
         else:
             self._leaking_since = None
-            gap = min(self._turn * 0.7, affordable)
-        self._next_turn = self._turn + 1 + int(gap * self._random.uniform(0.7, 1.3))
+            gap = min(self._now * 0.7, affordable)
+        self._next_audit = self._now + 1 + int(gap * self._random.uniform(0.7, 1.3))
         self._audits[:-1] = [audit for audit in self._audits[:-1] if audit.survivors()]
         if len(self._audits) > _MOST_AUDITS:
             dropped = self._audits.pop(1)
@@ -132,7 +132,7 @@ class NodeCounter:
 
     def _allowance(self) -> int:
         spare = graph.touches_left() - _KEPT_FOR_DIAGNOSIS
-        # Surviving marks stay on the ledger, so a graph too large to walk whole gets ever smaller walks.
+        # Surviving marks count against the pool, so a graph too large to walk whole gets ever smaller walks.
         return graph.MOST_CLOSED if spare >= graph.MOST_CLOSED else -(-spare // 8)
 
     def _walk(self, roots: Sequence[Any], released: bool, audit: _Audit | None) -> None:

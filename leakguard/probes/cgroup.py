@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from leakguard.fuse import raise_if_users
 from leakguard.model.sample import Ceiling
 from leakguard.probes import procfs
 
@@ -27,7 +28,8 @@ class _Level:
     def _read(self, name: str) -> bytes:
         try:
             return procfs.read_file(f"{self.directory}/memory.{name}")
-        except OSError:  # This level has no memory controller, or the cgroup is being removed.
+        except OSError as error:  # This level has no memory controller, or the cgroup is being removed.
+            raise_if_users(error)
             return b""
 
     def limit(self) -> float:

@@ -19,7 +19,7 @@ class Clock:
     def __init__(self) -> None:
         self.step = 0  # This counts the batches of the main phase that have ended.
         self.epoch_length: int | None = None
-        self.turns = self.retaining_turns = 0  # These count the steps with a backward pass, as in `Progress`.
+        self.backward_steps = self.retaining_steps = 0  # `Progress` says what these count.
         self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
         self.now = time.perf_counter()
         self.step_seconds = 0.0  # This is wall time, smoothed, without the guard's own pauses.
@@ -33,8 +33,8 @@ class Clock:
         """Count a step. The time and the node numbers wait for `catch_up`, unless it is `exact`."""
         self.step += 1
         if backward.passes != self._passes:
-            self.turns += 1
-            self.retaining_turns += backward.retaining_passes != self._retaining_passes
+            self.backward_steps += 1
+            self.retaining_steps += backward.retaining_passes != self._retaining_passes
             self._passes, self._retaining_passes = backward.passes, backward.retaining_passes
         if self.exact:
             self.catch_up()
@@ -63,7 +63,7 @@ class Clock:
 
     def progress(self) -> Progress:
         ends = tuple(self._epoch_ends)
-        return Progress(self.step, ends, self.epoch_length, self.turns, self.retaining_turns, self.closing)
+        return Progress(self.step, ends, self.epoch_length, self.backward_steps, self.retaining_steps, self.closing)
 
     @property
     def first_node_of_step(self) -> int:

@@ -1,4 +1,4 @@
-"""The one place that touches autograd nodes, and the ledger that keeps those touches safe.
+"""Only this module touches autograd nodes, and it counts the touches to keep them safe.
 
 Torch frees a node that Python has seen by recursion, so a path with too many of them overflows the
 stack. Every node read here gets a mark in its metadata, and a mark's reference count tells how many of
@@ -13,6 +13,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -163,6 +164,10 @@ class Walk:
 def has_graph(tensor: torch.Tensor) -> bool:
     """Whether the tensor has a `grad_fn`, without touching it."""
     return not TensorBase.is_leaf.__get__(tensor)
+
+
+def is_tensor_with_graph(thing: Any) -> bool:
+    return issubclass(type(thing), torch.Tensor) and has_graph(thing)
 
 
 def graph_owner(tensor: torch.Tensor) -> torch.Tensor:

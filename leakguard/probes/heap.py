@@ -76,8 +76,7 @@ def _self_test() -> tuple[bool, str | None]:
 
 def trim() -> None:
     """Give the heap's free pages back to the system, where the C library can."""
-    malloc_trim = _c_function("malloc_trim", ctypes.c_int, ctypes.c_size_t)
-    if malloc_trim is not None:
+    if malloc_trim := _c_function("malloc_trim", ctypes.c_int, ctypes.c_size_t):
         malloc_trim(0)
 
 

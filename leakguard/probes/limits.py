@@ -21,18 +21,15 @@ def _soft_limit(name: str) -> int | None:
     return None if soft == resource.RLIM_INFINITY else soft
 
 
-def _ram(root: str) -> Ceiling:
+def _physical_ceilings(root: str) -> list[Ceiling]:
     meminfo = procfs.read_if_present(os.path.join(root, "proc/meminfo"))
     total, available = procfs.field(meminfo, b"MemTotal:"), procfs.field(meminfo, b"MemAvailable:")
     if total and available:
-        return Ceiling("RAM", total * KIB, (total - available) * KIB)
-    memory = psutil.virtual_memory()
-    return Ceiling("RAM", memory.total, memory.total - memory.available)
-
-
-def _physical_ceilings(root: str) -> list[Ceiling]:
-    cgroup = cgroup_ceiling(root)
-    return [_ram(root)] if cgroup is None else [cgroup, _ram(root)]
+        ram = Ceiling("RAM", total * KIB, (total - available) * KIB)
+    else:
+        memory = psutil.virtual_memory()
+        ram = Ceiling("RAM", memory.total, memory.total - memory.available)
+    return [cgroup, ram] if (cgroup := cgroup_ceiling(root)) else [ram]
 
 
 def host_ceilings(root: str = "/") -> list[Ceiling]:

@@ -113,7 +113,7 @@ class WorkersProbe:
     def __init__(self) -> None:
         self._has_proc = os.path.exists(procfs.OWN_STATM)
         self._cohorts: list[_Cohort] = []
-        self._turn = 0
+        self._cursor = 0
 
     def read(self) -> Sample:
         methods = _children()
@@ -145,9 +145,9 @@ class WorkersProbe:
         """Walk the cohorts not yet measured, or else the next in turn. False if a worker ended meanwhile."""
         if not self._cohorts:
             return True
-        self._turn = (self._turn + 1) % len(self._cohorts)
+        self._cursor = (self._cursor + 1) % len(self._cohorts)
         unmeasured = [cohort for cohort in self._cohorts if cohort.measured_pid != cohort.pids[0]]
-        for cohort in unmeasured or filter(_Cohort.may_have_copied, [self._cohorts[self._turn]]):
+        for cohort in unmeasured or filter(_Cohort.may_have_copied, [self._cohorts[self._cursor]]):
             pid = cohort.pids[0]
             shared = _shared_bytes(pid, siblings=list(forked.values()).count(forked[pid]))
             if shared is None:

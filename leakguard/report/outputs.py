@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from leakguard.config import Config
-from leakguard.fuse import Fuse
+from leakguard.fuse import Fuse, passed_over
 from leakguard.model.finding import Finding
 from leakguard.model.sample import SIGNALS, Sample, scalars
 from leakguard.probes.device import DeviceProbe
@@ -106,7 +105,7 @@ class Outputs:
         self._boards, self._record = [], None
         for fuse, close in closers:
             if fuse.blown:
-                with contextlib.suppress(Exception):  # The user has been told.
+                with passed_over("closing an output"):  # The user has been told.
                     close()
             else:
                 fuse(close)

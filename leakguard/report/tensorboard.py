@@ -19,6 +19,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter, summary
 
+from leakguard.fuse import passed_over, raise_if_users
+
 FINDINGS_TAG = "leakguard/findings"
 
 
@@ -106,7 +108,7 @@ class WriterBoard:
             with file:
                 RecordWriter(file).write(_event(step=step, summary=bundle))
         except OSError:
-            with contextlib.suppress(OSError):
+            with passed_over("cutting off a torn event", OSError):
                 os.truncate(self._path, size)  # Half a record would hide all that the user writes after it.
             raise
         return True
@@ -116,7 +118,8 @@ class WriterBoard:
         """Leave a writer whose thread has died as `close` would, so that it starts afresh when next used."""
         try:
             yield
-        except OSError:
+        except OSError as error:
+            raise_if_users(error)
             if isinstance(self._writer, SummaryWriter):
                 self._writer.file_writer = self._writer.all_writers = None
             raise

@@ -12,7 +12,7 @@ from leakguard.config import LOG_EVERY, Config
 from leakguard.errors import LeakError, LeakWarning
 from leakguard.fuse import Fuse
 from leakguard.inspect.usercode import adopt_package
-from leakguard.integrations.handoff import ledger
+from leakguard.integrations.handoff import totals
 from leakguard.model.finding import Finding
 from leakguard.runner.steps import Source, Steps
 
@@ -36,7 +36,7 @@ class StepGuard:
         self.guard: Guard | None = None
         self._config, self._log_dir, self._module = config, log_dir, module
         self._every = config.log_every or LOG_EVERY
-        self._book: dict[str, Finding] = {}
+        self._findings: dict[str, Finding] = {}
         self._steps, self._count = Steps(), 0
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class StepGuard:
 
     def event(self, source: Source, *names: Hashable) -> None:
         """Raises what the action calls for."""
-        if ledger.running or not self._lock.acquire(blocking=False):
+        if totals.running or not self._lock.acquire(blocking=False):
             return
         try:
             thread = threading.current_thread()
@@ -74,7 +74,7 @@ class StepGuard:
                 self.guard.abort(failure)
             self._finish()
         if self._count:
-            ledger.enter(self._book.values())
+            totals.enter(self._findings.values())
         return self._pending
 
     def _finish(self) -> None:
@@ -101,5 +101,5 @@ class StepGuard:
 
         adopt_package(self._module)
         show_findings_whatever_the_filters()
-        setting = RunInfo(lambda: Destination(self._log_dir), phase=_PHASES[self._steps.source], first_step=self._count)
-        return Guard(self._config, self._book, setting)
+        info = RunInfo(lambda: Destination(self._log_dir), phase=_PHASES[self._steps.source], first_step=self._count)
+        return Guard(self._config, self._findings, info)

@@ -16,7 +16,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from leakguard import torch_private
-from leakguard.integrations.handoff import ledger
+from leakguard.inspect.heap.frames import stack
+from leakguard.integrations.handoff import totals
 from leakguard.integrations.patching import replaced
 from leakguard.runner.guard import StepGuard
 from leakguard.runner.steps import Source
@@ -44,7 +45,7 @@ class TorchHooks:
         self._any_module = self._forward_hooks.enter_context(register_module_forward_pre_hook(self._before_forward))
         self._forward_hooks.enter_context(replaced(torch, "compile", self._noticing(torch.compile)))
         torch_private.set_engine_entry(self._first_backward)
-        ledger.make_way = self._make_way
+        totals.make_way = self._make_way
 
     def remove(self) -> None:
         self._removed = True
@@ -98,7 +99,7 @@ class TorchHooks:
     def _event(self, source: Source, subject: object) -> None:
         if source is not Source.FORWARD:
             self._stop_watching_forward()
-        if ledger.running:
+        if totals.running:
             return
         place = _place(sys._getframe(1))
         names: list[Hashable] = [(place, id(subject))]
@@ -159,9 +160,5 @@ def _is_top_level(frame: FrameType | None) -> bool:
 
 def _place(frame: FrameType | None) -> int:
     """Tells one point of an iteration from another, also where both go through one helper."""
-    place = 0
-    while frame is not None:
-        if not frame.f_code.co_filename.startswith(_PASSED_OVER):
-            place = hash((place, id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return place
+    outside = (each for each in stack(frame) if not each.f_code.co_filename.startswith(_PASSED_OVER))
+    return hash(tuple([(id(each.f_code), each.f_lasti) for each in outside]))

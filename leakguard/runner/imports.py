@@ -21,13 +21,13 @@ class AfterImport:
     def __init__(self, actions: Mapping[str, Action]) -> None:
         self._actions = dict(actions)
 
-    def install(self) -> None:
+    def __enter__(self) -> None:
         sys.meta_path.insert(0, self)
         for name in list(self._actions):
             if name in sys.modules:
                 self._act(sys.modules[name])
 
-    def remove(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._actions.clear()
         if self in sys.meta_path:
             sys.meta_path.remove(self)

@@ -17,10 +17,10 @@ from typing import Any
 
 from leakguard.config import load_config
 from leakguard.integrations import handoff
-from leakguard.integrations.handoff import Run, ledger
+from leakguard.integrations.handoff import Run, totals
 from leakguard.integrations.patching import replaced
 from leakguard.runner.guard import FOUND, StepGuard
-from leakguard.runner.imports import AfterImport
+from leakguard.runner.imports import Action, AfterImport
 from leakguard.runner.program import Program, hide_runner_from_traceback
 
 _NO_STEP = (
@@ -40,7 +40,7 @@ def run_guarded(program: Program, run: Run, fail_on_findings: bool = False) -> i
     finally:
         if os.getpid() == run.owner:
             _sum_up(run)
-    if os.getpid() != run.owner or not (fail_on_findings and ledger.findings):
+    if os.getpid() != run.owner or not (fail_on_findings and totals.findings):
         return 0
     _say(f"LeakGuard: exit code {FOUND}, because of --fail-on-findings.")
     return FOUND
@@ -61,13 +61,13 @@ def _run(program: Program, guarded: contextlib.AbstractContextManager[None]) -> 
 
 def _sum_up(run: Run) -> None:
     if (mailbox := Path(run.mailbox)).exists():
-        ledger.enter(handoff.read_posts(mailbox))
+        totals.enter(handoff.read_posts(mailbox))
         shutil.rmtree(mailbox, ignore_errors=True)
-    for book in ledger.running.values():  # the script's own `watch`, never closed
-        ledger.enter(book.values())
+    for findings in totals.running.values():  # the script's own `watch`, never closed
+        totals.enter(findings.values())
     error = sys.exc_info()[1]
     explained = error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int))
-    if not ledger.saw_steps and not explained:
+    if not totals.saw_steps and not explained:
         _say(_NO_STEP)
 
 
@@ -79,9 +79,9 @@ def _say(message: str) -> None:
 @contextlib.contextmanager
 def _guarded(run: Run, module: str | None = None) -> Iterator[None]:
     guard = StepGuard(load_config(run.settings), run.log_dir, module)
-    hooks, pid = _Hooks(run, guard), os.getpid()
-    ledger.running.clear()  # a forked rank inherits its parent's
-    hooks.install()
+    pid = os.getpid()
+    totals.running.clear()  # a forked rank inherits its parent's
+    hooks = _install_hooks(run, guard)
     failure: BaseException | None = None
     try:
         yield
@@ -90,7 +90,7 @@ def _guarded(run: Run, module: str | None = None) -> Iterator[None]:
         raise
     finally:
         if os.getpid() == pid:
-            hooks.remove()
+            hooks.close()
             succeeded = failure is None or (isinstance(failure, SystemExit) and failure.code in (None, 0))
             if (leak := guard.close(None if isinstance(failure, SystemExit) else failure)) is not None:
                 if succeeded:
@@ -98,50 +98,42 @@ def _guarded(run: Run, module: str | None = None) -> Iterator[None]:
                 _say(str(leak))
 
 
-class _Hooks:
-    """What the runner adds to each library, once the script imports it."""
+def _install_hooks(run: Run, guard: StepGuard) -> contextlib.ExitStack:
+    """Add the runner's hooks to each library once the script imports it. Closing the result removes them."""
+    undo = contextlib.ExitStack()
 
-    def __init__(self, run: Run, guard: StepGuard) -> None:
-        self._run, self._guard = run, guard
-        self._undo = contextlib.ExitStack()
-        self._imports = AfterImport(
-            {
-                # In two moves, since the script may load torch by way of this very module.
-                "torch": lambda _: importlib.import_module("leakguard.torch_private"),
-                "leakguard.torch_private": self._watch_torch,
-                "transformers.trainer": self._watch_transformers,
-            }
-        )
-
-    def install(self) -> None:
-        self._undo.callback(self._imports.remove)
-        self._imports.install()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.remove)  # a DataLoader's workers take no steps
-
-    def remove(self) -> None:
-        self._undo.close()
-
-    def _watch_torch(self, _: ModuleType) -> None:
+    def watch_torch(_: ModuleType) -> None:
         from leakguard.runner.hooks import TorchHooks
 
-        hooks = TorchHooks(self._guard)
-        self._undo.callback(hooks.remove)
+        hooks = TorchHooks(guard)
+        undo.callback(hooks.remove)
         hooks.install()
         # The package's attribute `spawn` is the function, which hides the module of that name.
         for home in (sys.modules["torch.multiprocessing"], sys.modules["torch.multiprocessing.spawn"]):
-            self._undo.enter_context(replaced(home, "start_processes", self._with_guarded_ranks(home.start_processes)))
+            undo.enter_context(replaced(home, "start_processes", _with_guarded_ranks(run, home.start_processes)))
 
-    def _with_guarded_ranks(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(start)
-        def start_processes(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return start(functools.partial(_run_rank, self._run, fn), *args, **kwargs)
-
-        return start_processes
-
-    def _watch_transformers(self, trainer: ModuleType) -> None:
+    def watch_transformers(trainer: ModuleType) -> None:
         trainer.DEFAULT_CALLBACKS.append(_CallbackToCome)
-        self._undo.callback(trainer.DEFAULT_CALLBACKS.remove, _CallbackToCome)
+        undo.callback(trainer.DEFAULT_CALLBACKS.remove, _CallbackToCome)
+
+    actions: dict[str, Action] = {
+        # Torch takes two moves, since the script may load it by way of this very module.
+        "torch": lambda _: importlib.import_module("leakguard.torch_private"),
+        "leakguard.torch_private": watch_torch,
+        "transformers.trainer": watch_transformers,
+    }
+    undo.enter_context(AfterImport(actions))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=undo.close)  # A DataLoader's workers take no steps.
+    return undo
+
+
+def _with_guarded_ranks(run: Run, start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def start_processes(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return start(functools.partial(_run_rank, run, fn), *args, **kwargs)
+
+    return start_processes
 
 
 class _CallbackToCome:

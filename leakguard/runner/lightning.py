@@ -7,7 +7,6 @@ from typing import Any
 
 from leakguard.integrations.handoff import Run
 from leakguard.integrations.lightning import LeakGuard
-from leakguard.report.outputs import Destination
 from leakguard.runner.guard import show_findings_whatever_the_filters
 
 
@@ -30,6 +29,3 @@ class ScriptGuard(LeakGuard):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         pass
-
-    def _destination(self, trainer: Any) -> Destination:
-        return Destination(self._log_dir) if self._log_dir else super()._destination(trainer)

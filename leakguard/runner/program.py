@@ -12,7 +12,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
-from types import FrameType, ModuleType, TracebackType
+from types import ModuleType, TracebackType
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,6 @@ def _without_runner(trace: TracebackType | None) -> TracebackType | None:
         entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):
-        if not _is_runner(entry.tb_frame):
+        if not str(entry.tb_frame.f_globals.get("__name__")).startswith("leakguard.runner."):
             trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return trace
-
-
-def _is_runner(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("leakguard.runner.")

@@ -17,32 +17,23 @@ class Source(enum.IntEnum):
     OPTIMIZER = 3
 
 
-class Rhythm:
-    """An iteration ends when an event comes round again: a GAN's two optimisers make one step, always at one point."""
-
-    def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
-
-    def ends_step(self, *names: Hashable) -> bool:
-        """Two events are the same if they share a name."""
-        ends = not self._seen or not self._seen.isdisjoint(names) or len(self._seen) >= _MOST_EVENTS_IN_A_STEP
-        if ends:
-            self._seen.clear()
-        self._seen.update(names)
-        return ends
-
-
 class Steps:
     """Follows the best source seen so far, and a lesser one while that stays silent for unusually long."""
 
     def __init__(self) -> None:
         self.source = Source.FORWARD
-        self._rhythms = {source: Rhythm() for source in Source}
+        self._seen: dict[Source, set[Hashable]] = {source: set() for source in Source}
         self._silence = self._longest_silence = 0
 
     def ends_step(self, source: Source, *names: Hashable) -> bool:
-        if not self._rhythms[source].ends_step(*names):
+        """An iteration ends when an event comes round again, so a GAN's two optimisers make one step.
+
+        Two events are the same if they share a name.
+        """
+        if (seen := self._seen[source]) and seen.isdisjoint(names) and len(seen) < _MOST_EVENTS_IN_A_STEP:
+            seen.update(names)
             return False
+        self._seen[source] = set(names)
         if source >= self.source:
             self._longest_silence = max(self._longest_silence, self._silence)
             self.source, self._silence = source, 0

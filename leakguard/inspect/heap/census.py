@@ -23,7 +23,7 @@ from leakguard.inspect.usercode import class_attribute
 from leakguard.model.holder import FRAMES, GRAPHS, HANDLES, OPAQUE, SHARED, SHOWN, STORED, TENSORS, bytes_in
 from leakguard.model.path import ITEMS, UNREACHED, Path
 from leakguard.model.sample import HOST
-from leakguard.probes.graph import has_graph
+from leakguard.probes.graph import has_graph, is_tensor_with_graph
 
 _WORK_PER_PAUSE = 50_000  # This counts objects and references, and takes about 0.2 s. A count keeps paths repeatable.
 _MOST_OBJECTS = 300_000
@@ -97,9 +97,7 @@ class Census:
         for path, branch in self.branches.items():
             if branch.own.get(GRAPHS):
                 found = follow(self.roots[path.upto(0)].objects, path.labels)[-1]
-                branch.heads = [each for each in found if issubclass(type(each), torch.Tensor) and has_graph(each)][
-                    -_HEADS_KEPT:
-                ]
+                branch.heads = list(filter(is_tensor_with_graph, found))[-_HEADS_KEPT:]
 
     def _enter(self, roots: Iterable[Root]) -> None:
         for root in roots:

@@ -39,10 +39,8 @@ class Roots:
         """In order of preference: of two equally short names for an object, the first is used."""
         found: dict[Path, Root] = {}
         for root in self._all():
-            if root.path in found:
-                found[root.path].objects += root.objects
-            else:
-                found[root.path] = root
+            if (first := found.setdefault(root.path, root)) is not root:
+                first.objects += root.objects
         return list(found.values())
 
     def find(self, path: Path) -> Root | None:

@@ -165,9 +165,8 @@ def _label(chain: list[Any], layouts: Layouts) -> tuple[str, int]:
             return named[id(chain[hops])], hops
     if issubclass(layout.cls, torch.Tensor) and issubclass(type(chain[1]), torch.Tensor):
         return "._base", 1
-    return (
-        f".<frame of {chain[1].f_code.co_name}>" if type(chain[1]) is FrameType else f".<{type(chain[1]).__name__}>"
-    ), 1
+    name = f"frame of {chain[1].f_code.co_name}" if type(chain[1]) is FrameType else type(chain[1]).__name__
+    return f".<{name}>", 1
 
 
 def _index(container: Any, child: object, layouts: Layouts) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from leakguard import torch_private
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap.layout import Kind, Layout
 from leakguard.model.sample import HOST
 from leakguard.torch_private import TensorBase
@@ -43,7 +44,8 @@ def blocks(tensor: torch.Tensor) -> list[Block]:
         dense = TensorBase.layout.__get__(tensor) == torch.strided
         place = HOST if device.type == "cpu" else f"{device.type}:{device.index or 0}"
         return [_block(part, place) for part in ([tensor] if dense else torch_private.sparse_parts(tensor))]
-    except RuntimeError:  # a layout with no storage to show
+    except RuntimeError as error:  # The layout has no storage to show.
+        raise_if_users(error)
         return []
 
 
@@ -66,14 +68,16 @@ def own_bytes(thing: Any, layout: Layout) -> int:
         if issubclass(layout.cls, io.StringIO):  # its own figure leaves the text out
             return io.StringIO.tell(thing)
         return layout.size_of(thing) + _OBJECT_HEADER
-    except Exception:
+    except Exception as error:
+        raise_if_users(error)
         return 0
 
 
 def _is_anonymous(mapping: mmap.mmap) -> bool:
     try:
         mmap.mmap.size(mapping)  # the size of its file
-    except OSError:
+    except OSError as error:
+        raise_if_users(error)
         return True
     return False
 

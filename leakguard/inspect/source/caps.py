@@ -7,14 +7,10 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from leakguard.inspect.source.statements import Statement, grown_by, name_of, targets
+from leakguard.inspect.source.statements import Statement, adds_to, assigns_to, name_of
 
 _EVICTS = {"pop", "popleft", "popitem", "remove", "discard", "clear", "reset"}
-_ARITHMETIC: dict[type, Callable[[float, float], float]] = {
-    ast.Mult: operator.mul,
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-}
+_ARITHMETIC: dict[type, Callable[..., float]] = {ast.Mult: operator.mul, ast.Add: operator.add, ast.Sub: operator.sub}
 
 
 def expressions(name: str, found: Iterable[Statement]) -> Iterator[ast.expr]:
@@ -30,7 +26,7 @@ def expressions(name: str, found: Iterable[Statement]) -> Iterator[ast.expr]:
         elif isinstance(node, ast.Subscript) and name_of(node) == name and isinstance(node.ctx, ast.Store):
             if isinstance(node.slice, ast.BinOp) and isinstance(node.slice.op, ast.Mod):
                 yield node.slice.right
-        elif isinstance(node, ast.Assign) and any(name_of(target) == name for target in targets(node)):
+        elif isinstance(node, ast.Assign) and assigns_to(node, name):
             cut = node.value.slice if isinstance(node.value, ast.Subscript) else None
             if isinstance(cut, ast.Slice):
                 yield from [cut.upper] if cut.upper and not cut.lower else _from_end(cut.lower)
@@ -50,7 +46,7 @@ def _cap_in(test: ast.Compare, guard: ast.If | ast.While, name: str) -> Iterator
         return
     body = [part for statement in guard.body for part in ast.walk(statement)]
     if isinstance(test.ops[0], ast.Lt | ast.LtE):
-        holds = any((grown := grown_by(part)) is not None and name_of(grown) == name for part in body)
+        holds = any(adds_to(part, name) for part in body)
     else:
         holds = any(_shortens(part, name) for part in body)
     if holds:
@@ -60,7 +56,7 @@ def _cap_in(test: ast.Compare, guard: ast.If | ast.While, name: str) -> Iterator
 def _shortens(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         return node.func.attr in _EVICTS and name_of(node.func.value) == name
-    return not isinstance(node, ast.AugAssign) and any(name_of(target) == name for target in targets(node))
+    return not isinstance(node, ast.AugAssign) and assigns_to(node, name)
 
 
 def number(node: ast.expr, look_up: Callable[[ast.expr], Any], length: Callable[[Any], int | None]) -> float | None:
@@ -71,8 +67,6 @@ def number(node: ast.expr, look_up: Callable[[ast.expr], Any], length: Callable[
         return length(look_up(node.value.value))
     if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
         left, right = number(node.left, look_up, length), number(node.right, look_up, length)
-        if left is None or right is None:
-            return None
-        return _ARITHMETIC[type(node.op)](left, right)
+        return None if left is None or right is None else _ARITHMETIC[type(node.op)](left, right)
     value = node.value if isinstance(node, ast.Constant) else look_up(node)
     return value if type(value) in (int, float) else None  # type: ignore[return-value]

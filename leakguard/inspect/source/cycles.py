@@ -57,7 +57,9 @@ def _of_tensor(plain: Hints, top: Path, census: Census, type_name: str) -> Hints
     if any(torch_private.tensor_hooks(tensors[-1])):
         holder = f"{type_name}._backward_hooks"
         return replace(plain, cycle=HOOK, holder=holder, sites=tuple(_calls("register_hook", code)))
-    if _autocast_is_on() and any(tensor.requires_grad for tensor in tensors[-8:]):
+    if any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))) and any(
+        tensor.requires_grad for tensor in tensors[-8:]
+    ):
         return replace(plain, cycle=AUTOCAST, holder="autocast's cache of casts", sites=tuple(_calls("autocast", code)))
     return plain
 
@@ -68,20 +70,14 @@ def _of_ctx(plain: Hints, top: Path, census: Census, ctx_class: type) -> Hints:
         if any(type(head.node) is ctx_class for head in graph.heads_of(branch.heads[-1:], 1)):
             attribute = branch.path.labels[0]
             sites = ctx_sites(torch_private.function_class(ctx_class), attribute[1:])
-            return replace(
-                plain, name=top.root.removesuffix(unreachable.CTX), cycle=CTX, holder=top.root + attribute, sites=sites
-            )
+            name = top.root.removesuffix(unreachable.CTX)
+            return replace(plain, name=name, cycle=CTX, holder=top.root + attribute, sites=sites)
     return plain
 
 
 def ctx_sites(function: type, attribute: str) -> tuple[Site, ...]:
-    return tuple(
-        each.site for each in statements.stores(attribute, statements.within(statements.class_regions([function])))
-    )
-
-
-def _autocast_is_on() -> bool:
-    return any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda", "xpu"))
+    code = statements.within(statements.class_regions([function]))
+    return tuple(each.site for each in statements.stores(attribute, code))
 
 
 def _calls(name: str, code: Iterable[Statement]) -> list[Site]:

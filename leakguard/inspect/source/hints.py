@@ -91,16 +91,12 @@ def _declaration(path: Path, root: Root, levels: Sequence[list[Any]]) -> tuple[s
     for label, owners in reversed(list(zip(path.labels, levels, strict=False))):
         if (match := _NAME.fullmatch(label)) and not match[1].startswith("__"):
             for owner in owners[-16:]:
-                if (found := regions_of(owner)) and _has(owner, label):
+                if (found := regions_of(owner)) and follow([owner], (label,), most=1)[-1]:
                     return match[1], owner, *found
     regions = [Region.of_code(root.code)] if root.code else [Region(root.file)] if root.file else []
     if regions or not path.labels:
         return path.root, None, path.scope, regions
     return (*_NAME.findall(f".{path}"), path.root)[-2], None, str(path), []
-
-
-def _has(owner: object, label: str) -> bool:
-    return bool(follow([owner], (label,), most=1)[-1])
 
 
 def _with_bound(

@@ -27,11 +27,8 @@ _GROWABLE = (Kind.SEQUENCE, Kind.MAPPING, Kind.NATIVE, Kind.ARRAY, Kind.TENSOR)
 
 
 def inspect(loaders: Sequence[Any]) -> Loaders:
-    found = [
-        _inspect(each)
-        for loader in loaders
-        if loader is not None and (each := bounds.attributes(loader)).get("num_workers")
-    ]
+    settings = [bounds.attributes(loader) for loader in loaders if loader is not None]
+    found = [_inspect(each) for each in settings if each.get("num_workers")]
     return Loaders(
         next((each.cache for each in found if each.cache), None),
         next((each.table for each in found if each.table), None),
@@ -69,19 +66,14 @@ def _stores(path: Path, part: Any, code: list[Statement], samples: float | None)
     """The containers that the part's code adds to after construction. `steps_to_fill` is in samples here."""
     layouts = Layouts()
     layout = layouts.of(part)
-    functions = (
-        [part]
-        if layout.kind is Kind.FUNCTION
-        else [f for c in layout.user_classes for f in statements.methods(c).values()]
-    )
+    methods = [method for cls in layout.user_classes for method in statements.methods(cls).values()]
+    functions = [part] if layout.kind is Kind.FUNCTION else methods
     module = functions[0].__globals__ if functions else {}
     members = bounds.attributes(part)
     used = [module[name] for function in functions for name in function.__code__.co_names if name in module]
     helpers = [Region.of_code(f.__code__) for f in used if layouts.of(f).kind is Kind.FUNCTION and regions_of(f)]
-    for statement in [
-        *(each for each in code if not each.in_setup or layout.kind is Kind.FUNCTION),
-        *statements.within(helpers),
-    ]:
+    repeated = [each for each in code if not each.in_setup or layout.kind is Kind.FUNCTION]
+    for statement in [*repeated, *statements.within(helpers)]:
         target = statements.grown_by(statement.node)
         while isinstance(target, ast.Subscript):
             target = target.value
@@ -95,9 +87,8 @@ def _stores(path: Path, part: Any, code: list[Statement], samples: float | None)
         by_index = kind is Kind.MAPPING or (isinstance(statement.node, ast.Assign) and kind is not Kind.NATIVE)
         slots = max((edge.capacity for edge in edges.edges(container, layouts.of(container), 1)), default=0)
         bound = cap or (container.maxlen if type(container) is deque else slots)
-        yield WorkerStore(
-            name if is_global else f"{path}.{name}", statement.site, None, bound or (samples if by_index else None)
-        )
+        holder = name if is_global else f"{path}.{name}"
+        yield WorkerStore(holder, statement.site, None, bound or (samples if by_index else None))
     caches = {f"{path}.{name}": value for name, value in members.items() if type(value) is LRU_CACHE}
     caches |= {value.__name__: value for value in used if type(value) is LRU_CACHE}
     for name, cache in caches.items():
@@ -115,10 +106,7 @@ def _table(census: Census, parts: list[tuple[Path, Any, list[Statement]]]) -> Wo
         path = path.upto(len(path.labels) - 1)
     name = path.labels[-1][1:] if path.labels else ""
     code = [statement for _, _, found in parts for statement in found]
-    reads = [
-        s.site
-        for s in code
-        if isinstance(s.node, ast.Subscript) and not s.in_setup and statements.name_of(s.node) == name
-    ]
+    subscripts = [each for each in code if isinstance(each.node, ast.Subscript) and not each.in_setup]
+    reads = [each.site for each in subscripts if statements.name_of(each.node) == name]
     made = [statement.site for statement in statements.stores(name, code)]
     return WorkerStore(str(path), next(iter(made), None), next(iter(reads), None))

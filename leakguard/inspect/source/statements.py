@@ -16,19 +16,8 @@ from leakguard.fuse import passed_over
 from leakguard.inspect.usercode import class_attribute
 from leakguard.model.finding import Site
 
-_GROWS = {
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-    "put",
-    "put_nowait",
-    "push",
-    "write",
-}
+_GROWS_CONTAINER = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+_GROWS = _GROWS_CONTAINER | {"put", "put_nowait", "push", "write"}
 _EMPTY_CALLS = {"list", "dict", "set", "deque", "defaultdict", "OrderedDict"}
 _SETUP = {"__init__", "__post_init__", "setup"}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -145,17 +134,23 @@ def grown_by(node: ast.AST) -> ast.expr | None:
     return None
 
 
+def adds_to(node: ast.AST, name: str) -> bool:
+    return (grown := grown_by(node)) is not None and name_of(grown) == name
+
+
+def assigns_to(node: ast.AST, name: str) -> bool:
+    return name in map(name_of, targets(node))
+
+
 def stores(name: str, found: Iterable[Statement]) -> list[Statement]:
     """The statements that store into `name`, likeliest first."""
-    ranked: list[tuple[bool, bool, int, Statement]] = []
-    for statement in found:
-        node = statement.node
-        grown = grown_by(node)
-        adds = grown is not None and name_of(grown) == name
-        assigns = not isinstance(node, ast.Delete) and any(name_of(target) == name for target in targets(node))
-        if adds or (assigns and not _empties(node, name)):
-            ranked.append((not adds, statement.in_setup, len(ranked), statement))
-    return [entry[-1] for entry in sorted(ranked)]
+    adding, assigning = [], []
+    for each in sorted(found, key=lambda each: each.in_setup):
+        if adds_to(each.node, name):
+            adding.append(each)
+        elif not isinstance(each.node, ast.Delete) and assigns_to(each.node, name) and not _empties(each.node, name):
+            assigning.append(each)
+    return adding + assigning
 
 
 def calls(name: str, found: Iterable[Statement]) -> list[Statement]:
@@ -180,7 +175,7 @@ def builds_on_itself(name: str, found: Sequence[Statement]) -> bool:
     """Whether the holder's new value is made from its old one, directly or through other variables."""
     made_from = {name}
     for node in (each.node for each in found):
-        if (grown := grown_by(node)) is not None and name_of(grown) == name:
+        if adds_to(node, name):
             return True
         if isinstance(node, ast.Assign) and any(mentions(node.value, each) for each in made_from):
             made = {name_of(target) or "" for target in targets(node)}

@@ -74,7 +74,7 @@ def test_growth_that_begins_late_is_read_as_in_a_young_run(reads):
 
 
 @pytest.mark.parametrize(("exact", "steps"), [(True, [1, 2, 3, 4, 4, 4, 4, 4]), (False, [1, 1, 2, 2, 3, 3, 4, 4])])
-def test_the_clock_shares_out_the_nodes_of_idle_steps_and_counts_their_turns(monkeypatch, exact, steps):
+def test_the_clock_shares_out_the_nodes_of_idle_steps_and_counts_their_backward_steps(monkeypatch, exact, steps):
     clock, leaf, nodes = Clock(), torch.ones(1, requires_grad=True), []
     clock.exact = exact
     for made, passes in [(1, 0), (1, 3), (1, 0), (5, 1)]:
@@ -83,7 +83,7 @@ def test_the_clock_shares_out_the_nodes_of_idle_steps_and_counts_their_turns(mon
         clock.tick()
     clock.catch_up()
     assert [clock.step_of(node) for node in nodes] == steps
-    assert (clock.step, clock.turns, clock.nodes_per_step()) == (4, 2, 2)
+    assert (clock.step, clock.backward_steps, clock.nodes_per_step()) == (4, 2, 2)
 
 
 def ages(value_at):
