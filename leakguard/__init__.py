@@ -3,8 +3,6 @@
 Names load on first use, so that importing the package loads neither torch nor a framework.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """How the guard speaks up about itself without harming the run."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 

@@ -1,7 +1,5 @@
 """The exceptions and the warning that LeakGuard raises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Keeps the guard's failures from the run, and lets the run's own exceptions through."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import itertools

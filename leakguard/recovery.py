@@ -1,7 +1,5 @@
 """`recover_from_oom`: survive a failed allocation, and get back what the attempt held."""
 
-from __future__ import annotations
-
 import gc
 from contextlib import closing
 

@@ -1,7 +1,5 @@
 """`assert_no_leak`: keeps a leak fixed in a test suite."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import math

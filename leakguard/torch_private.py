@@ -1,7 +1,5 @@
 """Every call into torch that is not public API, so that a new release breaks one file at most."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

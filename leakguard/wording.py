@@ -1,7 +1,5 @@
 """Numbers and foreign text as they appear in messages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """Each subcommand of `leakguard` imports what it needs, so that help and errors come at once."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys

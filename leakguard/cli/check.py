@@ -1,7 +1,5 @@
 """`leakguard check` validates a config, and shows its settings and this machine's signals."""
 
-from __future__ import annotations
-
 import json
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """These functions print in a way that suits any terminal, locale and pipe."""
 
-from __future__ import annotations
-
 import os
 import sys
 

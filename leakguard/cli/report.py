@@ -1,7 +1,5 @@
 """`leakguard report` shows the curves and findings in a run's records."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sys

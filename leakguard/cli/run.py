@@ -1,7 +1,5 @@
 """`leakguard run` guards a script or module with no edit."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Callable

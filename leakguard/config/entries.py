@@ -1,7 +1,5 @@
 """This module matches the keys that people type to the names we know, and says what is wrong and where."""
 
-from __future__ import annotations
-
 import difflib
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """This module makes a `Config` from a file, a mapping or keywords."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias

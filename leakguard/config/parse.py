@@ -4,8 +4,6 @@ No tag executes anything, and a scalar stays the text that was typed until the s
 says what it is: `012345678901` may be a fingerprint, and `off` a switch.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import re

@@ -1,7 +1,5 @@
 """This module finds LeakGuard's part of a larger config: a section, a LightningCLI callback or a Hydra node."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """A threshold is the user's own bound on a signal."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial

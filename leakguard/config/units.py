@@ -1,7 +1,5 @@
 """These functions read numbers, sizes and percentages. Each raises ValueError with what would work instead."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass

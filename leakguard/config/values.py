@@ -1,7 +1,5 @@
 """These functions read switches, choices, lists and paths. Each raises ValueError with what would work instead."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Set

@@ -1,7 +1,5 @@
 """Tells the user of each finding once, whichever ranks have it, and settles how the run ends."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from leakguard import alerts

@@ -1,7 +1,5 @@
 """One guarded run. Integrations tell it when batches begin and end, and it applies the verdicts."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -1,7 +1,5 @@
 """Which candidates are the same bug as an earlier finding, and which the user has asked to ignore."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

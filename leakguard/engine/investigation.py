@@ -1,7 +1,5 @@
 """The guard's state machine: it gathers evidence, asks the judge, and does the work that the verdicts need."""
 
-from __future__ import annotations
-
 import enum
 import gc
 import time

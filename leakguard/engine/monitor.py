@@ -1,7 +1,5 @@
 """Takes samples, keeps their history, and checks them against thresholds."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys

@@ -1,7 +1,5 @@
 """Turns verdicts and crossed thresholds into findings, and applies the action to each."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace

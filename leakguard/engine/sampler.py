@@ -1,7 +1,5 @@
 """Reads each probe as often as its share of the time pays for, and more often in a young run."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

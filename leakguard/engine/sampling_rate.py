@@ -1,7 +1,5 @@
 """How closely a run needs watching. Samples thin out with its age, which counts for more while memory is still."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from leakguard.judge.policy import Floor

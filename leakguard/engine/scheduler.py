@@ -4,8 +4,6 @@ Recurring tasks are spaced so that each takes a fixed share of the step time. Se
 run earns as it goes, and that may be overdrawn in proportion to the harm at stake.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What an out-of-memory error tells, and who holds memory at that moment."""
 
-from __future__ import annotations
-
 import re
 import traceback
 

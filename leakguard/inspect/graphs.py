@@ -1,7 +1,5 @@
 """What lies behind a holder's tensors: one step's graph, or a chain of them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from types import SimpleNamespace

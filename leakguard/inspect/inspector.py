@@ -1,7 +1,5 @@
 """Does the searches that the judge asks for, in short pauses, and keeps what they find as plain data."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Generator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Who holds the tensors that a block of code made and left behind."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 from collections import Counter

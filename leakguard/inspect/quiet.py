@@ -1,7 +1,5 @@
 """The state in which the guard looks at the user's objects, so that the run does not notice."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import operator

@@ -1,7 +1,5 @@
 """Tells the user's code from libraries."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import os

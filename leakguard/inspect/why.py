@@ -1,7 +1,5 @@
 """`why_alive`: ask about one object."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 

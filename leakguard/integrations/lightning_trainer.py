@@ -1,7 +1,5 @@
 """What the guard reads from a Lightning Trainer of either namespace, private fields included."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

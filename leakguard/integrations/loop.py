@@ -1,7 +1,5 @@
 """`watch`: the guard in any loop."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Replacing an attribute for a while, where a library offers no hook."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """`LeakGuardCallback`: the guard in a Hugging Face `Trainer`."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the guard needs from a Hugging Face Trainer, which tells its callbacks neither of itself nor of errors."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

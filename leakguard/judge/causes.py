@@ -1,7 +1,5 @@
 """From a holder to its cause and its fix: one small rule each, the most specific first."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from leakguard.judge.growth import evenness, usual_peak

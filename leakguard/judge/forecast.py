@@ -1,7 +1,5 @@
 """When memory runs out, if growth goes on as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 

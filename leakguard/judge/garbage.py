@@ -1,7 +1,5 @@
 """Tells garbage from a leak by what collections freed, and owns up when the collector was not keeping up."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Gathers holders into bugs, so that a bug gives one finding however many paths it shows under."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

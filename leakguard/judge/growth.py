@@ -1,7 +1,5 @@
 """Which holders grow, how evenly, and towards what bound."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise

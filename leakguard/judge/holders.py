@@ -1,7 +1,5 @@
 """The verdict on a bug that has a holder."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

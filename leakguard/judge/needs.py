@@ -1,7 +1,5 @@
 """What to search for while growth has no verdict: soon while something is new, and ever later while nothing is."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Growth that no holder accounts for: native allocations, fragmentation, and graphs or files with no name."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Why a run ran out of memory: a leak, fragmentation, or a step that was simply too large."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -4,8 +4,6 @@ A name ends in its unit. `_rate` is bytes a step, `_share` and `_factor` are rat
 curve's later part over that of its earlier part: 1 for a straight line, and less for a curve that levels off.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The evidence as the rules read it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from leakguard.judge.policy import POLICY, Policy

@@ -1,7 +1,5 @@
 """The user's thresholds, obeyed as written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """When growth is reported: ordered rules, of which the first that decides gives the reason."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

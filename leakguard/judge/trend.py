@@ -1,7 +1,5 @@
 """Whether a signal's floor is rising. A trend or a jump opens an investigation; it is never a finding alone."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The signals' growth a step, less what the holders account for."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

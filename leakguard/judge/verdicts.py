@@ -1,7 +1,5 @@
 """`judge`: from evidence and a policy to verdicts, and to the work that would tell more."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Growth inside DataLoader workers. The numbers alone tell a cache from copy-on-read."""
 
-from __future__ import annotations
-
 from leakguard.judge import timing
 from leakguard.judge.growth import beyond
 from leakguard.judge.run import Run

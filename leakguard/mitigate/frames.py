@@ -1,7 +1,5 @@
 """`clear_frames`: releases the variables of the finished frames that stored exceptions keep."""
 
-from __future__ import annotations
-
 import gc
 import inspect
 import sys

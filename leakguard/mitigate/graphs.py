@@ -1,7 +1,5 @@
 """`detach_spent`, `detach_stale` and `clear_ctx`. What is not proved spent is left to `detach_stale`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds the leaking objects again, cheaply enough to do so every few steps."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import itertools

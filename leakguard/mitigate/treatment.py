@@ -1,7 +1,5 @@
 """Chooses the mitigations for a finding, repeats them as the leak needs, and measures what they achieve."""
 
-from __future__ import annotations
-
 import gc
 import time
 from collections.abc import Callable, Collection, Iterator

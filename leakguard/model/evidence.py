@@ -1,7 +1,5 @@
 """All that a verdict may rest on, as plain values that can be saved and judged again."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The names of everything the guard measures, and their TensorBoard tags."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the judge makes of the evidence, and what more it needs."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Estimates the live autograd nodes left over from earlier steps, by marking the graph of a few steps."""
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Sequence

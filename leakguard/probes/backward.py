@@ -1,7 +1,5 @@
 """Sees every backward pass of the process, however it was started."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Where the run is: steps, epochs, time per step, and which step made which autograd node."""
 
-from __future__ import annotations
-
 import bisect
 import time
 from collections import deque

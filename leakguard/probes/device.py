@@ -4,8 +4,6 @@ Only the allocator's own counters are read until it shows memory on a device. An
 hundreds of MiB, on a device that the run does not use.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The bytes in use on the C heap are far steadier than RSS, which also counts what malloc keeps for later."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """This probe counts hooks. One that keeps nothing is too small to show in memory, yet slows every later step."""
 
-from __future__ import annotations
-
 from torch.utils.hooks import RemovableHandle
 
 from leakguard.model.sample import Sample

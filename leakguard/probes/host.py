@@ -1,7 +1,5 @@
 """These probes read this process's resident memory, open files and Python blocks."""
 
-from __future__ import annotations
-
 import os
 import sys
 

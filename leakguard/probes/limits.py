@@ -1,7 +1,5 @@
 """This module reads the limits of the host that can end a run. `root` is where /proc and /sys are found."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """NVIDIA's driver counts all that it gave this process: the allocator's memory, contexts, NCCL and raw cudaMalloc."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """What forward, backward and the rest of one step each add to memory."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """How far memory rises within a step above the level between steps: a run dies at the peak, not the floor."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 
 from leakguard.model.sample import KIB, Sample

@@ -1,7 +1,5 @@
 """The probes of one guard, and the readings that take several of them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import NamedTuple

@@ -5,8 +5,6 @@ still shares, and only a walk of its page tables (`smaps_rollup`, milliseconds) 
 together inherit the same pages and treat them alike, so one of each cohort is walked on behalf of the rest.
 """
 
-from __future__ import annotations
-
 import multiprocessing.process
 import os
 import re

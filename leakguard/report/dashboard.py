@@ -1,7 +1,5 @@
 """This module lays out TensorBoard's Custom Scalars tab."""
 
-from __future__ import annotations
-
 from contextlib import closing
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Saved evidence: one JSON object a line, without the user's dict keys, source lines and folders."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import lzma

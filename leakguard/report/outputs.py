@@ -1,7 +1,5 @@
 """Everything that one rank writes. An output that fails is dropped with one warning."""
 
-from __future__ import annotations
-
 import os
 import platform
 import sys

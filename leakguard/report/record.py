@@ -1,7 +1,5 @@
 """The run record: one JSON object a line, written as the run goes, since an OOM kill gives no notice."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

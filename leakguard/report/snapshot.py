@@ -1,7 +1,5 @@
 """A bounded record of the CUDA allocator's events, dumped for PyTorch's memory viewer on out-of-memory."""
 
-from __future__ import annotations
-
 import os
 
 import torch

@@ -1,7 +1,5 @@
 """This module writes scalars and findings as TensorBoard events."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

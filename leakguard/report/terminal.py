@@ -1,7 +1,5 @@
 """Run records as text, with curves, for a machine with no browser."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path

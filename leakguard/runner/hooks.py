@@ -1,7 +1,5 @@
 """The hooks through which torch tells of optimiser steps, backward passes and top-level forward calls."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

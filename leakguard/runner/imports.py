@@ -3,8 +3,6 @@
 Scripts set OMP_NUM_THREADS and the like just before `import torch`, and most use neither Lightning nor Hugging Face.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec

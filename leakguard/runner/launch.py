@@ -1,7 +1,5 @@
 """`leakguard run`: guards a script from the outside, in its own process and in the ranks that it spawns."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """The callback that every Lightning Trainer gets under `leakguard run`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a script or module in this process as the interpreter itself would."""
 
-from __future__ import annotations
-
 import builtins
 import io
 import os

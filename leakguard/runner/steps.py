@@ -1,7 +1,5 @@
 """Finds the iterations of an unknown loop in a stream of optimiser steps, backward passes and forward calls."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """The callback that every Hugging Face Trainer gets under `leakguard run`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from leakguard.integrations.handoff import Run

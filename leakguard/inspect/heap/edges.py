@@ -4,8 +4,6 @@ Only built-in methods and descriptors are called, each of which copies in one go
 another thread is changing, or whose class overrides everything, does no harm.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import contextvars

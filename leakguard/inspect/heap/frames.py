@@ -1,7 +1,5 @@
 """Reads the variables of running frames without keeping them alive."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import threading

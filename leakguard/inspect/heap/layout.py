@@ -1,7 +1,5 @@
 """What kind of thing each type is, worked out without running any of the user's code."""
 
-from __future__ import annotations
-
 import builtins
 import collections
 import enum

@@ -1,7 +1,5 @@
 """Finds containers that grow inside libraries, such as a logger's handlers, and a name for each."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import linecache

@@ -1,7 +1,5 @@
 """The variables from which holders are named, and the way back from a name to its objects."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The shortest way from a variable to given objects, through the whole heap."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import itertools

@@ -1,7 +1,5 @@
 """What one tensor, array or other object takes up."""
 
-from __future__ import annotations
-
 import io
 import mmap
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """One pass over the collector's objects, for what a census from the user's roots did not reach."""
 
-from __future__ import annotations
-
 import collections
 import sys
 from collections.abc import Container

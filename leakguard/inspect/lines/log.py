@@ -1,7 +1,5 @@
 """What a trace learns: the line after which a holder changes, and the line that made each node."""
 
-from __future__ import annotations
-
 import bisect
 import enum
 import linecache

@@ -1,7 +1,5 @@
 """One trace of a few steps: what to watch for some holders, and what that tells of them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

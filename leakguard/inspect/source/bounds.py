@@ -1,7 +1,5 @@
 """Signs that a holder will stop growing by itself. No curve can tell a filling buffer from a leak."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Mapping
 from typing import Any

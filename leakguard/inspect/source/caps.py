@@ -1,7 +1,5 @@
 """Reads the user's source for the length at which it stops a holder from growing."""
 
-from __future__ import annotations
-
 import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """What keeps alive the objects that no variable reaches."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What the objects and the source around a holder say about it. Made once, while they are at hand."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import traceback

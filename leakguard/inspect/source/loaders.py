@@ -4,8 +4,6 @@ The guard cannot look into a worker, and running a dataset here could move its r
 offsets. So the dataset's source names the attribute.
 """
 
-from __future__ import annotations
-
 import ast
 from collections import deque
 from collections.abc import Iterator, Sequence
