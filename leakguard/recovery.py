@@ -14,7 +14,7 @@ from leakguard.probes import device, heap
 from leakguard.wording import plain, size
 
 _WORTH_A_SEARCH = 4 * MIB
-_WORTH_A_WARNING = 16 * MIB  # less is often a library's workspace, made on first use
+_WORTH_A_WARNING = 16 * MIB  # Less is often a library's workspace, made on first use.
 
 
 class Attempt:
@@ -50,7 +50,7 @@ class Attempt:
         return plain(f"the attempt ran out of memory, and {size(self.unreturned_bytes)} did not come back{held}")
 
     def _give_back(self) -> None:
-        made = self._start.tensors_since()  # before the collection, which changes the order of objects
+        made = self._start.tensors_since()  # This comes first, as a collection changes the order of objects.
         gc.collect()
         device.empty_cache()
         heap.trim()

@@ -22,7 +22,7 @@ from leakguard.model.sample import KIB
 from leakguard.probes import graph
 
 _STEPS = 120
-"""After warm-up. A count and not a time, so that a busy machine comes to the same verdict."""
+"""These follow warm-up. They are counted and not timed, so that a busy machine comes to the same verdict."""
 _LEAST_STEPS = 80
 _LEAST_TOUCHES = 100
 _THOROUGH = Policy(FLOORS | {"python_blocks": Floor(8, 2000)}, wide_search_bytes=128 * KIB)  # A test is short.
@@ -52,7 +52,7 @@ def assert_no_leak(
     Raises:
         LeakError: With the findings. It is an `AssertionError`.
     """
-    __tracebackhide__ = True  # pytest then shows the test's line
+    __tracebackhide__ = True  # This makes pytest show the test's line.
     if not callable(step_fn):
         raise TypeError(f"step_fn: expected a function that runs one step, got a {type(step_fn).__name__}")
     if type(steps) is not int or steps < _LEAST_STEPS:
@@ -65,10 +65,10 @@ def assert_no_leak(
 
 def _look_for_leaks(step_fn: Callable[[], object], config: Config, steps: int) -> list[Finding]:
     if graph.touches_left() < graph.POOL * 0.7:
-        gc.collect()  # graphs that earlier tests left as garbage count against what may be inspected
+        gc.collect()  # Graphs that earlier tests left as garbage count against what may be inspected.
         if graph.touches_left() < _LEAST_TOUCHES:
             alerts.caution(_BLIND)
-    step_fn()  # what it imports or builds on first use is set aside with the rest
+    step_fn()  # What it imports or builds on first use is set aside with the rest.
     if _leaves_a_ctx_to_the_collector(step_fn):
         with collector_off():
             found = _watch(step_fn, config, steps, collect=False)
@@ -84,16 +84,16 @@ def _watch(step_fn: Callable[[], object], config: Config, steps: int, collect: b
         with _old_objects_set_aside():
             for _ in range(steps):
                 step_fn()
-                if collect:  # garbage is no leak
+                if collect:  # Garbage is no leak.
                     gc.collect()
                 guard.step()
             guard.finish()
     except LeakError:
-        if not findings:  # step_fn's own
+        if not findings:  # The error is step_fn's own.
             raise
     finally:
         guard.withdraw("the step failed")
-    if not findings and guard.failed:  # training would go on unguarded, but a test must not pass unchecked
+    if not findings and guard.failed:  # Training would go on unguarded, but a test must not pass unchecked.
         raise RuntimeError("assert_no_leak could not decide, because the guard turned itself off; see its warning")
     return list(findings.values())
 
@@ -119,7 +119,7 @@ def _roots(step_fn: Callable[[], object]) -> dict[str, object]:
         roots["self"] = step_fn.__self__
     elif isinstance(step_fn, FunctionType):
         for name, cell in zip(step_fn.__code__.co_freevars, step_fn.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
+            with contextlib.suppress(ValueError):  # The variable is not assigned yet.
                 roots[name] = cell.cell_contents
     return roots | {"step_fn": step_fn}
 

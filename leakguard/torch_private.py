@@ -22,7 +22,7 @@ SEES_SAVED_DATA = hasattr(torch._C._autograd.SavedTensor, "data")
 """Whether a saved slot can be looked at without unpacking it. Without that, no node can be proved freed."""
 
 nodes_created: Callable[[], int] = torch._C._autograd._get_sequence_nr
-"""Nodes made by this thread so far, which is also the next node's sequence number."""
+"""This counts the nodes made by this thread so far, which is also the next node's sequence number."""
 
 _USUAL_INPUTS = 4
 _slot_names: dict[type, tuple[str, ...]] = {}
@@ -78,11 +78,11 @@ def is_compiled(node: Node) -> bool:
 def most_inputs(node: Node) -> int:
     """How many nodes reading `next_functions` may touch, known without reading it."""
     name = type(node).__name__
-    outputs = getattr(node, "_input_metadata", None) if name.startswith(("Stack", "Foreach")) else None  # not in 2.4
+    outputs = getattr(node, "_input_metadata", None) if name.startswith(("Stack", "Foreach")) else None  # 2.4 has none.
     if name.startswith("StackBackward") and outputs:
         shape = outputs[0].shape
         dim = node._saved_dim
-        return int(shape[dim - 2**64 if dim >= 2**63 else dim])  # a negative dim comes back unsigned
+        return int(shape[dim - 2**64 if dim >= 2**63 else dim])  # A negative dim comes back unsigned.
     if name.startswith(("CatBackward", "Foreach")):
         return len(getattr(node, "_saved_tensors_args_sizes", outputs) or range(_USUAL_INPUTS))
     if is_python_function(type(node)):
@@ -183,7 +183,7 @@ def default_store(prefix: str) -> Store:
 
 
 def start_cuda_history(most_entries: int) -> bool:
-    """Record allocator events, unless someone else is. Says whether this call started it."""
+    """Record allocator events, unless someone else is. The result says whether this call started it."""
     if torch._C._cuda_isHistoryEnabled():
         return False
     torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=most_entries)

@@ -34,10 +34,8 @@ def read_file(path: str) -> Table:
     except ConfigError:
         raise
     except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise _refused(
-            f"{path}:{line}", f"not YAML text: it has the control character {text[error.position]}"
-        ) from None
+        line, character = text.count("\n", 0, error.position) + 1, text[error.position]
+        raise _refused(f"{path}:{line}", f"not YAML text: it has the control character {character}") from None
     except MarkedYAMLError as error:
         raise _syntax_error(error, text.split("\n"), path) from None
     except (AssertionError, ValueError, OverflowError) as error:  # ruamel raises these on `%YAML 1.9` or "\UFFFFFFFF".

@@ -43,7 +43,7 @@ def own_rank() -> int:
 
 
 def connect(every: int) -> Peers | None:
-    """Returns `None` while this process is alone."""
+    """The result is `None` while this process is alone."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return None
     _unpin_group()
@@ -100,7 +100,7 @@ class Peers:
         return self._count("speaker") > 0
 
     def neighbours_growth(self, own: float) -> float:
-        """Tells this rank's bytes a step, and gives those of the other ranks on its host."""
+        """Share this rank's bytes a step, and return those of the other ranks on its host."""
         change, self._own_growth = int(own) - self._own_growth, int(own)
         if not (change or own):
             return 0

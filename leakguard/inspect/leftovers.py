@@ -32,7 +32,7 @@ class Start:
         self._bookmark: list[None] = []
 
     def tensors_since(self) -> set[int]:
-        """Their ids; none if a full collection has shuffled the lists."""
+        """Return their ids, or none if a full collection has shuffled the lists."""
         if gc.get_stats()[2]["collections"] > self._full_collections or unreachable.heap_is_too_large():
             return set()
         newest_first = itertools.chain.from_iterable(reversed(tracked_objects(age)) for age in range(3))

@@ -46,7 +46,7 @@ def tracked_objects(generation: int) -> list[Any]:
 
 
 def all_tracked_objects() -> list[Any]:
-    """Oldest first. The youngest are listed first, or the other lists would be among them."""
+    """The oldest come first. The youngest are listed first, or the other lists would be among them."""
     young, found = tracked_objects(0), tracked_objects(2)
     found += tracked_objects(1)
     found += young

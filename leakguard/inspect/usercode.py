@@ -27,7 +27,7 @@ def adopt_package(module_name: object) -> None:
 
 @functools.lru_cache(maxsize=8192)
 def is_user_file(file: str) -> bool:
-    if file == "<string>":  # generated code, unless the program itself came from `python -c`
+    if file == "<string>":  # This is generated code, unless the program itself came from `python -c`.
         return sys.argv[:1] == ["-c"] and "__file__" not in module_globals(sys.modules.get("__main__"))
     if file.startswith("<"):
         return file.startswith(("<stdin>", "<ipython", "<python-input"))
@@ -82,6 +82,6 @@ def is_user_class(cls: type) -> bool:
     name = module_of(cls)
     if name in sys.modules:
         return is_user_module(name)
-    # A file run without being imported: its functions still know where they came from.
+    # The file was run without being imported, but its functions still know where they came from.
     functions = [each for each in class_attribute(cls, "__dict__").values() if type(each) is FunctionType]
     return any(is_user_file(function.__code__.co_filename) for function in functions)

@@ -22,7 +22,7 @@ from leakguard.fuse import passed_over
 from leakguard.model.finding import Finding, merge
 
 VARIABLE = "LEAKGUARD_RUN"
-"""Set by `leakguard run` to its `Run`, as JSON."""
+"""`leakguard run` sets this to its `Run`, as JSON."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def guard_ends(findings: dict[str, Finding]) -> None:
 
 
 class Mailbox:
-    """Carries findings from spawned or forked ranks to the process that made the guard, whose copy never trains."""
+    """This carries findings from spawned or forked ranks to the guard's maker, whose own copy never trains."""
 
     def __init__(self) -> None:
         self._owner = os.getpid()

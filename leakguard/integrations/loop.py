@@ -54,7 +54,7 @@ class Watch:
             self._step()
 
     def end_epoch(self) -> None:
-        """Optional. Growth that outlives epochs is reported sooner, and state that each epoch empties is not."""
+        """This is optional. Growth that outlives epochs is then reported sooner, and what each epoch empties is not."""
         if self._guard is not None and not self._guard.closed:
             self._guard.clock.end_epoch(0)
             self._guard.side_phase_begins()

@@ -1,1 +1,1 @@
-"""Stage 4: give memory back where that is provably safe."""
+"""This package gives memory back where that is provably safe."""

@@ -19,7 +19,7 @@ def clear_frames(error: BaseException) -> bool:
         for frame in filter(_can_clear, traceback_frames(linked, _MOST_ENTRIES)[0]):
             with passed_over("clearing a running frame", RuntimeError):
                 frame.clear()
-                frame.f_locals  # noqa: B018  (reading it empties a copy left by a tracer)
+                frame.f_locals  # noqa: B018  (Reading it empties a copy left by a tracer.)
                 cleared = True
     return cleared
 
@@ -27,7 +27,7 @@ def clear_frames(error: BaseException) -> bool:
 def _can_clear(frame: FrameType) -> bool:
     """Clearing a suspended generator's frame would close the generator."""
     flags = frame.f_code.co_flags
-    has_ended = sys.version_info >= (3, 11) and gc.is_tracked(frame)  # only then does it own its variables
+    has_ended = sys.version_info >= (3, 11) and gc.is_tracked(frame)  # Only then does it own its variables.
     return bool(flags & inspect.CO_OPTIMIZED) and (has_ended or not flags & _RESUMABLE)
 
 

@@ -19,10 +19,10 @@ def detach_spent(tensor: torch.Tensor) -> bool:
 
 def detach_stale(tensor: torch.Tensor) -> bool:
     """A later backward pass no longer reaches what was behind the tensor."""
-    if torch_private.view_base(tensor) is not None:  # torch refuses
+    if torch_private.view_base(tensor) is not None:  # Torch refuses to detach a view in place.
         return False
     for _, hooks in torch_private.tensor_hooks(tensor):
-        hooks.clear()  # they may be what keeps the tensor
+        hooks.clear()  # They may be what keeps the tensor.
     TensorBase.detach_(tensor)
     return True
 

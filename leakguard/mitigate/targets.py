@@ -19,8 +19,8 @@ from leakguard.model.verdict import Target
 from leakguard.probes import graph
 
 _ALL = 100_000
-_NEWEST = 512  # entries of each container
-_PROMOTED = 10_000  # the most objects that one collection usually moves to the oldest generation
+_NEWEST = 512  # A quick pass looks at this many entries of each container.
+_PROMOTED = 10_000  # One collection seldom moves more objects than this to the oldest generation.
 
 
 class Finder:
@@ -54,7 +54,7 @@ class Finder:
         if (thorough or self._promotions > before) and not unreachable.heap_is_too_large():
             yield from tracked_objects(2)[0 if thorough else (before - self._promotions) * _PROMOTED :]
         yield from tracked_objects(1)
-        yield from tracked_objects(0)[0 if thorough else -_ALL // 4 :]  # with the collector off, it only grows
+        yield from tracked_objects(0)[0 if thorough else -_ALL // 4 :]  # With the collector off, it only grows.
 
 
 def _popping(things: list[Any]) -> Iterator[Any]:
@@ -63,7 +63,7 @@ def _popping(things: list[Any]) -> Iterator[Any]:
 
 
 def _last(thing: Any, label: str, layouts: Layouts, most: int) -> list[Any]:
-    """Oldest first."""
+    """Return the newest `most` children under the label, oldest first."""
     layout = layouts.of(thing)
     if label == ITEMS and layout.base in (list, collections.deque):
         return list(itertools.islice(layout.base.__reversed__(thing), most))[::-1]

@@ -14,7 +14,7 @@ from leakguard.probes.clock import Clock
 from leakguard.torch_private import nodes_created
 
 _SHARE_OF_TIME = 0.0003
-_SETTLE_STEPS = 2  # a loop's `loss` variable keeps its graph until the next step replaces it
+_SETTLE_STEPS = 2  # A loop's `loss` variable keeps its graph until the next step replaces it.
 _MOST_AUDITS = 48
 _MOST_PASSES = 8
 _KEPT_FOR_DIAGNOSIS = 800
@@ -24,9 +24,9 @@ _KEPT_FOR_DIAGNOSIS = 800
 class _Audit:
     made_at: int
     weight: int | None = None
-    """The turns that this audit stands for; `None` until the next one."""
+    """The audit stands for this many backward steps. It is `None` until the next one."""
     passes: list[tuple[graph.Mark, int]] = field(default_factory=list)
-    """Per backward pass: its mark, and the nodes that lay beyond the allowance."""
+    """Each backward pass has its mark, and the nodes that lay beyond the allowance."""
 
     def survivors(self) -> int:
         return sum(alive + beyond for mark, beyond in self.passes if (alive := mark.alive()))
@@ -50,7 +50,7 @@ class NodeCounter:
         """While this is a list, every pass is walked and its nodes are added to it."""
         self._clock = clock
         self._audits: list[_Audit] = []
-        self._random = random.Random(0)  # jitter, so that a leak with the audits' period cannot hide
+        self._random = random.Random(0)  # Jitter keeps a leak with the audits' period from hiding.
         self._last_pass_step = -1
         self._next_audit = 1
         self._result_due = 0
@@ -59,7 +59,7 @@ class NodeCounter:
         self._pass_end = 0
 
     def plan(self) -> int:
-        """Between steps. Returns the earliest step after which it needs to see backward passes, or to plan again."""
+        """Call this between steps. Return the earliest step after which it must see backward passes, or plan again."""
         if self._now >= self._result_due >= self._next_audit:
             self._plan_next_audit()
         if self.refs is not None:

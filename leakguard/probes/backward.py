@@ -19,13 +19,13 @@ class Listener(Protocol):
     def before_backward(self) -> None: ...
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
-        """`released`: the pass ran through the whole graph and freed it."""
+        """`released` means that the pass ran through the whole graph and freed it."""
 
 
 passes = retaining_passes = 0
-"""Backward passes seen so far, and those that left the graph, or part of it, in place."""
+"""These count the backward passes so far, and those that left the graph, or part of it, in place."""
 _listeners: tuple[Listener, ...] = ()
-_installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # (torch's entry, ours)
+_installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # This holds torch's entry and ours.
 
 
 def listen(listener: Listener) -> None:

@@ -80,12 +80,10 @@ def _mounts(root: str, v1: bool) -> list[tuple[PurePosixPath, Path]]:
 
 @functools.cache
 def _locate(root: str) -> tuple[_Level, ...]:
-    membership = _membership(root)
-    if membership is None:
+    if (membership := _membership(root)) is None:
         return ()
     path, v1 = membership
-    mounts = _mounts(root, v1)
-    if not mounts:
+    if not (mounts := _mounts(root, v1)):
         return ()
     # A container's mount may not hold the listed path at all. Then the top of the mount is its cgroup.
     point, parts = next(

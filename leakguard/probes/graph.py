@@ -21,7 +21,7 @@ from leakguard import torch_private
 from leakguard.torch_private import Node, TensorBase
 
 MOST_CLOSED = 500
-POOL = 1450  # with one closed walk and a little slack, under 2,000 on any path
+POOL = 1450  # With one closed walk and a little slack, this keeps any path under 2,000.
 
 _MARK, _REF = "leakguard.mark", "leakguard.ref"
 
@@ -34,7 +34,7 @@ class _Token:
 
 
 class Mark:
-    """Counts how many of the nodes first touched by one walk are still alive."""
+    """A mark counts how many of the nodes first touched by one walk are still alive."""
 
     def __init__(self) -> None:
         self._token = _Token()
@@ -44,7 +44,7 @@ class Mark:
         return sys.getrefcount(self._token) - self._idle
 
 
-_open_marks: list[Mark] = []  # process-wide, as graphs outlive guards
+_open_marks: list[Mark] = []  # The list is process-wide, as graphs outlive guards.
 
 
 def touches_left() -> int:
@@ -60,7 +60,7 @@ class Visit:
     node: Node
     number: int
     parent_number: int | None
-    """Of the node through which it was first met. The visit itself would make a cycle that holds nodes."""
+    """It was first met through this node. Keeping that visit itself would make a cycle that holds nodes."""
     children: list[Visit] = field(default_factory=list)
     feeds_leaf: bool = False
 
@@ -170,15 +170,11 @@ def is_tensor_with_graph(thing: Any) -> bool:
     return issubclass(type(thing), torch.Tensor) and has_graph(thing)
 
 
-def graph_owner(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor whose `grad_fn` is safe to read: reading a stale view's can make a node, or raise."""
-    base = torch_private.view_base(tensor)
-    return tensor if base is None else base
-
-
 def _head_node(tensor: torch.Tensor) -> Node | None:
+    """A view's base is read in its place, since reading a stale view's `grad_fn` can make a node, or raise."""
     with torch_private.without_overrides():
-        return TensorBase.grad_fn.__get__(graph_owner(tensor))
+        base = torch_private.view_base(tensor)
+        return TensorBase.grad_fn.__get__(tensor if base is None else base)
 
 
 def heads_of(tensors: Iterable[torch.Tensor], allowance: int) -> list[Visit]:
@@ -195,7 +191,7 @@ def is_spent(head: torch.Tensor | Node) -> bool:
     entered: list[Visit] = []
 
     def unless_freed(visit: Visit) -> bool:
-        if entered and entered[-1].feeds_leaf:  # disproved: spend no more touches
+        if entered and entered[-1].feeds_leaf:  # It is disproved, so no more touches are spent.
             return False
         if visit.saved()[0]:
             freed.add(visit)

@@ -8,7 +8,7 @@ from leakguard.model.sample import Sample
 
 
 class StepParts:
-    """Made at the end of the step before the one that it measures. The parts add up to that step's growth.
+    """This is made at the end of the step before the one that it measures. The parts add up to that step's growth.
 
     `level` gives host and device bytes in use. If it fails the step has no parts: the probe's own read tells the user.
     """
@@ -20,7 +20,7 @@ class StepParts:
         self._last = self._read()
 
     def end(self, part: str) -> None:
-        """Book the change since the last call to `forward`, `backward` or `rest`."""
+        """Add the change since the last call to `forward`, `backward` or `rest`."""
         before, self._last = self._last, self._last and self._read()
         if before is None or self._last is None:
             self._added = {}

@@ -7,7 +7,7 @@ from leakguard.probes import procfs
 
 
 class Peaks:
-    """Uses the high-water marks that the kernel and the allocator keep, and resets none of them."""
+    """This uses the high-water marks that the kernel and the allocator keep, and resets none of them."""
 
     def __init__(self) -> None:
         self._marks: dict[str, float] = {}

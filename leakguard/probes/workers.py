@@ -17,9 +17,9 @@ from leakguard.probes import procfs
 from leakguard.probes.host import portable_memory
 
 _SMAPS_FIELD = re.compile(rb"\n(Anonymous|Pss_Anon|Private_Dirty|Shared_Dirty): +(\d+)")
-_COHORT_TICKS = 50  # half a second: a loader starts its workers back to back
+_COHORT_TICKS = 50  # This is half a second, since a loader starts its workers back to back.
 _COHORT_SIZE_RATIO = 1.25
-_WORTH_A_WALK = 8 * MIB  # a quarter of the least copying that is reported
+_WORTH_A_WALK = 8 * MIB  # This is a quarter of the least copying that is reported.
 _MINOR_FAULTS, _START_TICKS = 7, 19
 
 
@@ -31,7 +31,7 @@ class _Cohort:
     shared_bytes: float = 0.0
     measured_pid: int | None = None
     first_faults: int = 0
-    """That worker's page faults when it was first walked."""
+    """That worker had this many page faults when it was first walked."""
 
     def may_have_copied(self) -> bool:
         """Copying a page takes a fault, and faults are cheap to count."""
@@ -51,7 +51,7 @@ def _children() -> dict[int, str]:
 
 
 def _anon_bytes(pid: int, has_proc: bool) -> int:
-    """0 if the process has ended, whether or not it has been reaped."""
+    """The result is 0 if the process has ended, whether or not it has been reaped."""
     if has_proc:
         text = procfs.read_if_present(f"/proc/{pid}/statm")
         return procfs.Statm.parse(text).anon if text else 0
@@ -62,7 +62,7 @@ def _anon_bytes(pid: int, has_proc: bool) -> int:
 
 
 def _stat(pid: int, field: int) -> int:
-    """Fields count from the one after the command's name. 0 if the process is gone, or a sandbox does not tell."""
+    """Fields count from the one after the command's name. It is 0 if the process is gone or a sandbox hides it."""
     fields = procfs.read_if_present(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     return int(fields[field]) if fields else 0
 
@@ -80,7 +80,7 @@ def _shared_bytes(pid: int, siblings: int) -> float | None:
         # full. Unlike Private_Dirty, this is not moved by batches in shared memory or by newly written files.
         # It comes out too high where further processes share the pages, and Shared_Dirty then bounds it.
         return min(anon, (anon - sizes[b"Pss_Anon"]) * (siblings + 1) / siblings, sizes.get(b"Shared_Dirty", anon))
-    return max(0, anon - sizes[b"Private_Dirty"])  # before Linux 5.3
+    return max(0, anon - sizes[b"Private_Dirty"])  # Linux has no Pss_Anon before 5.3.
 
 
 def _new_cohorts(pids: set[int], methods: dict[int, str], anon: dict[int, int]) -> list[_Cohort]:
@@ -122,7 +122,7 @@ class WorkersProbe:
         sample: Sample = {
             "worker_anon": sum(anon.values()),
             "worker_count": len(anon),
-            "worker_identity": hash(tuple(sorted(anon))) % 2**53,  # exact as a float
+            "worker_identity": hash(tuple(sorted(anon))) % 2**53,  # It is then exact as a float.
         }
         # A spawned worker inherits nothing, so it needs no walk.
         forked = {pid: methods[pid] for pid in anon if self._has_proc and methods[pid] != "spawn"}
@@ -140,7 +140,7 @@ class WorkersProbe:
         self._cohorts = [cohort for cohort in self._cohorts if cohort.pids] + _new_cohorts(new, forked, anon)
 
     def _measure(self, forked: dict[int, str]) -> bool:
-        """Walk the cohorts not yet measured, or else the next in turn. False if a worker ended meanwhile."""
+        """Walk the cohorts not yet measured, or else the next in turn. Return false if a worker ended meanwhile."""
         if not self._cohorts:
             return True
         self._cursor = (self._cursor + 1) % len(self._cohorts)

@@ -23,7 +23,7 @@ VERSION = 1
 
 
 class EvidenceWriter:
-    """Writes the evidence whenever a search has added to it or a verdict has changed, and at the run's end."""
+    """This writes the evidence whenever a search has added to it or a verdict has changed, and at the run's end."""
 
     def __init__(self, folder: str | None, rank: int) -> None:
         name = f"evidence-{time.strftime('%Y%m%dT%H%M%S')}-{uuid.uuid4().hex[:6]}-rank{rank}.jsonl"

@@ -25,7 +25,7 @@ class Destination:
 
     folder: str | None = None
     boards: Sequence[Board] = ()
-    """The framework's own loggers. With none, the guard writes events into the folder itself."""
+    """These are the framework's own loggers. With none, the guard writes events into the folder itself."""
     dashboard: bool = True
 
 
@@ -33,7 +33,7 @@ class Outputs:
     def __init__(self) -> None:
         self.is_open = False
         self.record_due = float("inf")
-        """The time at which the record wants a sample, however few steps have passed."""
+        """The record wants a sample at this time, however few steps have passed."""
         self._boards: list[tuple[Board, Fuse]] = []
         self._record: record.RecordWriter | None = None
         self._told: set[int] = set()

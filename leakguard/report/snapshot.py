@@ -15,7 +15,7 @@ class Snapshots:
         self._began = self._is_ours = False
 
     def begin(self) -> None:
-        """Does nothing until CUDA is initialised, so call it again now and then."""
+        """This does nothing until CUDA is initialised, so call it again now and then."""
         if not self._began and torch.cuda.is_initialized():
             self._began = True
             self._is_ours = torch_private.start_cuda_history(MOST_EVENTS)
@@ -29,6 +29,6 @@ class Snapshots:
         return path
 
     def close(self) -> None:
-        if self._is_ours:  # stopping would erase anyone else's history
+        if self._is_ours:  # Stopping would erase anyone else's history.
             self._is_ours = False
             torch_private.stop_cuda_history()

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from leakguard.engine.guard import Guard
 
 FOUND = 3
-"""The exit code for findings."""
+"""The command exits with this code for findings."""
 
-_PATIENCE = 16  # steps of a lesser source, in which a better one may yet turn up
+_PATIENCE = 16  # A better source of steps may yet appear within this many steps of a lesser one.
 _PHASES = {Source.FORWARD: "forward calls", Source.BACKWARD: "backward passes", Source.OPTIMIZER: "train"}
 
 
@@ -44,17 +44,17 @@ class StepGuard:
         self._pending: LeakError | None = None
 
     def event(self, source: Source, *names: Hashable) -> None:
-        """Raises what the action calls for."""
+        """Count the event, and raise what the action calls for."""
         if totals.running or not self._lock.acquire(blocking=False):
             return
         try:
             thread = threading.current_thread()
             if source > self._steps.source:
-                if self.guard is None:  # else what has been drawn keeps its place on the axis
+                if self.guard is None:  # Otherwise what has been drawn keeps its place on the axis.
                     self._count = 0
                 self.make_way()
             elif thread is not self._thread and self._thread is not None and self._thread.is_alive():
-                return  # a replica's or a prefetcher's work
+                return  # This is a replica's or a prefetcher's work.
             self._thread = thread
             if self._steps.ends_step(source, *names):
                 self._step()
@@ -62,13 +62,13 @@ class StepGuard:
             self._lock.release()
 
     def make_way(self) -> None:
-        """For a better source of steps. What came before training is not judged as a run that has ended."""
+        """Give way to a better source of steps. What came before training is not judged as a finished run."""
         if self.guard is not None and self._steps.source is not Source.OPTIMIZER:
             self.guard.withdraw("training began")
         self._finish()
 
     def close(self, failure: BaseException | None) -> LeakError | None:
-        """Returns the error to raise, if there is one."""
+        """Return the error to raise, if there is one."""
         with self._lock:
             if self.guard is not None and failure is not None:
                 self.guard.abort(failure)

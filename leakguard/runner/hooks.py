@@ -55,7 +55,7 @@ class TorchHooks:
         self._stop_watching_forward()
 
     def after_backward(self, roots: Sequence[Any], released: bool) -> None:
-        """The last of the listeners, and the pass is over, so the action may raise from here."""
+        """This is the last of the listeners and the pass is over, so the action may raise from here."""
         self._event(Source.BACKWARD, None)
 
     def _first_backward(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,18 +103,18 @@ class TorchHooks:
         names: list[Hashable] = [(place, id(subject))]
         if source is Source.OPTIMIZER and self._optimizers.get(id(subject)) is not subject:
             self._optimizers[id(subject)] = subject
-            names.append(place)  # some loops make an optimiser for each step
+            names.append(place)  # Some loops make an optimiser for each step.
         guard = self._guard.guard
         self._guard.event(source, *names)
         if self._guard.guard is not guard:
-            self._listen_last()  # a step ends after the new guard has seen its backward pass
+            self._listen_last()  # A step ends after the new guard has seen its backward pass.
 
     def _make_way(self) -> None:
         self._stop_watching_forward()
         self._guard.make_way()
 
     def _stop_watching_forward(self) -> None:
-        """For good, since a global hook slows every module's call."""
+        """This is for good, since a global hook slows every module's call."""
         if self._watches_forward:
             self._watches_forward = False
             self._forward_hooks.close()
@@ -157,6 +157,6 @@ def _is_top_level(frame: FrameType | None) -> bool:
 
 
 def _place(frame: FrameType | None) -> int:
-    """Tells one point of an iteration from another, also where both go through one helper."""
+    """The result tells one point of an iteration from another, also where both go through one helper."""
     outside = (each for each in stack(frame) if not each.f_code.co_filename.startswith(_PASSED_OVER))
     return hash(tuple([(id(each.f_code), each.f_lasti) for each in outside]))

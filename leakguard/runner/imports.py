@@ -14,7 +14,7 @@ Action = Callable[[ModuleType], object]
 
 
 class AfterImport:
-    """An entry of `sys.meta_path` that calls each action once, as soon as its module has been run."""
+    """This entry of `sys.meta_path` calls each action once, as soon as its module has been run."""
 
     def __init__(self, actions: Mapping[str, Action]) -> None:
         self._actions = dict(actions)

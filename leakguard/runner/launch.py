@@ -29,7 +29,7 @@ _NO_STEP = (
 
 
 def run_guarded(program: Program, run: Run, fail_on_findings: bool = False) -> int:
-    """Returns the exit code if the script succeeds. Its failure, or `sys.exit` with a code, goes through."""
+    """Return the exit code if the script succeeds. Its failure, or `sys.exit` with a code, goes through."""
     if not run.settings["enabled"]:
         return _run(program, contextlib.nullcontext())
     os.environ[handoff.VARIABLE] = json.dumps(asdict(run))
@@ -61,7 +61,7 @@ def _sum_up(run: Run) -> None:
     if (mailbox := Path(run.mailbox)).exists():
         totals.enter(handoff.read_posts(mailbox))
         shutil.rmtree(mailbox, ignore_errors=True)
-    for findings in totals.running.values():  # the script's own `watch`, never closed
+    for findings in totals.running.values():  # The script never closed its own `watch`.
         totals.enter(findings.values())
     error = sys.exc_info()[1]
     explained = error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int))
@@ -70,7 +70,7 @@ def _sum_up(run: Run) -> None:
 
 
 def _say(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+    with contextlib.suppress(OSError, ValueError):  # The script may have closed it.
         print(message, file=sys.stderr, flush=True)
 
 
@@ -78,7 +78,7 @@ def _say(message: str) -> None:
 def _guarded(run: Run, module: str | None = None) -> Iterator[None]:
     guard = StepGuard(load_config(run.settings), run.log_dir, module)
     pid = os.getpid()
-    totals.running.clear()  # a forked rank inherits its parent's
+    totals.running.clear()  # A forked rank inherits its parent's.
     hooks = _install_hooks(run, guard)
     failure: BaseException | None = None
     try:
@@ -135,7 +135,7 @@ def _with_guarded_ranks(run: Run, start: Callable[..., Any]) -> Callable[..., An
 
 
 class _CallbackToCome:
-    """Loads the callback when a Trainer is made: the script may be loading transformers by way of its base class."""
+    """This loads the callback late, since the script may be loading transformers by way of its base class."""
 
     def __new__(cls) -> Any:
         from leakguard.runner.transformers import ScriptCallback

@@ -41,17 +41,17 @@ class Program:
             code = pkgutil.read_code(io.BytesIO(source)) or compile(source, path, "exec", dont_inherit=True)
             exec(code, vars(main))
         if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-            threading._shutdown()  # type: ignore[attr-defined]  # the interpreter's next move; they may be training
+            threading._shutdown()  # type: ignore[attr-defined]  # Python would wait too, and they may be training.
 
 
 def _search_first(folder: str) -> None:
-    """In place of the entry that Python added for the `leakguard` command."""
+    """The folder replaces the entry that Python added for the `leakguard` command."""
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
 
 
 def hide_runner_from_traceback() -> None:
-    """For the exception that is about to end the process. Python still picks the exit code, or dies of SIGINT."""
+    """This applies to the exception that is ending the process. Python still picks the exit code, or dies of SIGINT."""
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -8,7 +8,7 @@ _LEAST_SILENCE = 128
 
 
 class Source(enum.IntEnum):
-    """What steps are counted by. The higher, the better."""
+    """Steps are counted by one of these, and a higher one is better."""
 
     FORWARD = 1
     BACKWARD = 2
@@ -16,7 +16,7 @@ class Source(enum.IntEnum):
 
 
 class Steps:
-    """Follows the best source seen so far, and a lesser one while that stays silent for unusually long."""
+    """This follows the best source seen so far, and a lesser one while that stays silent for unusually long."""
 
     def __init__(self) -> None:
         self.source = Source.FORWARD

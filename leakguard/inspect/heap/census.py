@@ -52,7 +52,7 @@ _Group = list[tuple[Sequence[Any], float]]  # Each part has objects, and how man
 
 
 class Census:
-    """Holds the user's objects, so it must not outlive the hook call except in `pause`."""
+    """A census holds the user's objects, so it must not outlive the hook call except in `pause`."""
 
     def __init__(self) -> None:
         self.branches: dict[Path, Branch] = {}
@@ -112,7 +112,7 @@ class Census:
             self._queue.append((branch, [(root.objects, 1.0)]))
 
     def _drain(self, most_work: int, wait_from: float = math.inf) -> list[tuple[Branch, _Group]]:
-        """Returns the groups that were put off, as weak references."""
+        """Visit the queue, and return the groups that were put off, as weak references."""
         waiting: list[tuple[Branch, _Group]] = []
         while self._queue:
             branch, group = self._queue.popleft()

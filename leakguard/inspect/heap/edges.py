@@ -100,7 +100,7 @@ def _sequence(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
         return
     if base in (list, tuple):
         stride = -(-length // most)
-        sample = base.__getitem__(thing, slice((length - 1) % stride, None, stride))  # ends with the newest
+        sample = base.__getitem__(thing, slice((length - 1) % stride, None, stride))  # It ends with the newest.
     else:
         sample = _thinned(base.__iter__(thing), length, most)
     if base is tuple and length <= _MOST_NAMED_KEYS and (names := _field_names(layout, length)):
@@ -110,7 +110,7 @@ def _sequence(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
     filled = list(itertools.compress(sample, map(operator.is_not, sample, itertools.repeat(None))))
     capacity = collections.deque.maxlen.__get__(thing) if base is collections.deque else None
     if capacity is None and base is list and len(filled) < len(sample):
-        capacity = length  # a table of slots
+        capacity = length  # The list is a table of slots.
     yield Edge(ITEMS, filled, len(filled) * weight, weight, capacity or 0)
 
 
@@ -176,7 +176,7 @@ def _class(thing: type, layout: Layout, most: int) -> Iterator[Edge]:
     members = dict(class_attribute(thing, "__dict__"))
     if is_user_class(thing):
         yield from _attribute_edges({n: v for n, v in members.items() if type(v) is FunctionType or n[:2] != "__"})
-    else:  # of a library's class, only its registries
+    else:  # Only the registries of a library's class are followed.
         yield from _attribute_edges({n: v for n, v in members.items() if _is_registry(v) and n[:2] != "__"})
 
 
@@ -232,12 +232,12 @@ def _cache(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
     held = [each for each in gc.get_referents(thing) if each is not thing.__dict__]
     if info.maxsize is None:
         held = [part for each in held if type(each) is dict for part in gc.get_referents(each)]
-    sample = held[:: -(-len(held) // most) | 1]  # an odd stride meets keys and values alike
+    sample = held[:: -(-len(held) // most) | 1]  # An odd stride meets keys and values alike.
     yield Edge(".<cache>", sample, info.currsize, len(held) / len(sample), info.maxsize or 0)
 
 
 def _native(thing: Any, layout: Layout, most: int) -> Iterator[Edge]:
-    if layout.cls is contextvars.ContextVar:  # its value belongs to the thread's context
+    if layout.cls is contextvars.ContextVar:  # Its value belongs to the thread's context.
         yield Edge(".get()", (thing.get(None),))
     named = attributes(thing, layout)
     known = {*map(id, named.values()), id(layout.namespace.__get__(thing)) if layout.namespace else 0}

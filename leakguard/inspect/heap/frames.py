@@ -19,7 +19,7 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 def user_frames() -> list[FrameType]:
     """The user's running frames: this thread's from the innermost outwards, then those of other threads."""
     others = sys._current_frames()
-    del others[threading.get_ident()]  # it is this very frame, which would make a cycle
+    del others[threading.get_ident()]  # That is this very frame, which would make a cycle.
     tops = [sys._getframe(1), *others.values()]
     return [frame for top in tops for frame in stack(top) if is_user_file(frame.f_code.co_filename)]
 
@@ -44,6 +44,6 @@ def drop_snapshot(frame: FrameType) -> None:
     if sys.version_info >= (3, 13) or frame.f_trace is not None or not code.co_flags & inspect.CO_OPTIMIZED:
         return
     snapshot = frame.f_locals
-    if sys.getrefcount(snapshot) <= 3:  # more, and the user has kept it from `locals()`
+    if sys.getrefcount(snapshot) <= 3:  # With more, the user has kept it from `locals()`.
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)

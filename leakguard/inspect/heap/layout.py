@@ -25,7 +25,7 @@ from leakguard.inspect.usercode import class_attribute, is_user_class, module_of
 class Kind(enum.Enum):
     ATOM = enum.auto()
     SHARED = enum.auto()
-    """Code and machinery, which belongs to no holder."""
+    """This is code or machinery, which belongs to no holder."""
     OWN = enum.auto()
     SEQUENCE = enum.auto()
     MAPPING = enum.auto()
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     MODULE = enum.auto()
     INSTANCE = enum.auto()
     NATIVE = enum.auto()
-    """Written in C: only the collector knows what it refers to."""
+    """It is written in C, so only the collector knows what it refers to."""
 
 
 LRU_CACHE: Any = type(functools.lru_cache()(id))
@@ -87,7 +87,7 @@ class Layout:
     user_classes: tuple[type, ...]
     is_handle: bool
     hides_memory: bool
-    """An extension type, whose size says nothing about what it has allocated."""
+    """It is an extension type, whose size says nothing about what it has allocated."""
 
 
 class Layouts:
@@ -97,7 +97,7 @@ class Layouts:
         self._known: dict[int, Layout] = {}
 
     def of(self, thing: object) -> Layout:
-        # Not `isinstance`, which reads `__class__`, nor the class as a key, which a metaclass can hook.
+        # `isinstance` would read `__class__`, and a metaclass could hook the use of the class as a key.
         cls = type(thing)
         layout = self._known.get(id(cls))
         if layout is None:

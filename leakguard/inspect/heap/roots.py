@@ -14,12 +14,12 @@ from leakguard.inspect.usercode import is_user_module, module_globals
 from leakguard.model.path import Path
 
 Named = Callable[[], Mapping[str, object]]
-"""Gives the objects that a framework knows by role: `model`, `optimizer`, `dataset`."""
+"""This gives the objects that a framework knows by role: `model`, `optimizer`, `dataset`."""
 
 
 @dataclass
 class Root:
-    """Holds the user's objects, so it must not outlive the hook call."""
+    """A root holds the user's objects, so it must not outlive the hook call."""
 
     path: Path
     objects: list[Any]
@@ -31,10 +31,10 @@ class Root:
 class Roots:
     named: Named = dict
     adopted: list[Path] = field(default_factory=list)
-    """Containers inside libraries that were seen to grow. The root of each is a module's name."""
+    """These containers inside libraries were seen to grow. The root of each is a module's name."""
 
     def collect(self) -> list[Root]:
-        """In order of preference: of two equally short names for an object, the first is used."""
+        """The roots come in order of preference: of two equally short names for an object, the first is used."""
         found: dict[Path, Root] = {}
         for root in self._all():
             if (first := found.setdefault(root.path, root)) is not root:

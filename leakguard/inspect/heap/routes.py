@@ -20,10 +20,10 @@ from leakguard.inspect.heap.roots import Root
 from leakguard.inspect.usercode import is_user_module, module_globals
 from leakguard.model.path import ITEMS, Path
 
-_MOST_ENTRIES = 200_000  # of one container
+_MOST_ENTRIES = 200_000  # At most this many entries of one container are followed.
 _MOST_OBJECTS = 1_200_000
 _CHUNK = 512
-_HOPS_PER_NAME = 4  # instance, its __dict__, `_modules`, the child
+_HOPS_PER_NAME = 4  # A name can span an instance, its __dict__, `_modules` and the child.
 _PLAIN, _SKIP, _SIZED, _HIDDEN = range(4)
 _SIZED_TYPES = {id(cls) for cls in (list, tuple, dict, set, collections.deque)}
 
@@ -32,11 +32,11 @@ _SIZED_TYPES = {id(cls) for cls in (list, tuple, dict, set, collections.deque)}
 class Route:
     path: Path
     typed: str
-    """With indices and keys."""
+    """This is the path with its indices and keys."""
 
 
 class Search:
-    """Floods the heap a level at a time, from the user's roots and then from libraries.
+    """A search floods the heap a level at a time, from the user's roots and then from libraries.
 
     With no roots it is a quick search of libraries for containers: it passes over functions, and over
     what the collector does not track. It holds every object that it meets, so it must not outlive the hook call.
@@ -46,7 +46,7 @@ class Search:
         self, target_ids: Iterable[int], roots: Sequence[Root] | None, seconds: float, only: Set[str] | None = None
     ) -> None:
         self.routes: dict[int, Route] = {}
-        """By the target's id."""
+        """The keys are the targets' ids."""
         self.finished = True
         self._wanted = set(target_ids)
         self._quick = roots is None
@@ -105,7 +105,7 @@ class Search:
         return found + gc.get_referents(*plain)
 
     def _chain(self, target: object, levels: list[list[Any]]) -> list[Any]:
-        """From a root to the target; empty if another thread has cut the way meanwhile."""
+        """The chain leads from a root to the target. It is empty if another thread has cut the way meanwhile."""
         chain = [target]
         for level in reversed(levels):
             chunk = next((c for c in _chunks(level) if id(chain[0]) in map(id, self._referents(c))), [])

@@ -27,12 +27,12 @@ class Block(NamedTuple):
     place: str
     size: int
     used: int
-    """The bytes of it that the tensor shows."""
+    """The tensor shows this many of its bytes."""
     shared: bool
 
 
 def blocks(tensor: torch.Tensor) -> list[Block]:
-    """Nothing for a meta tensor, or for a wrapper subclass, whose attributes hold the real ones."""
+    """There are none for a meta tensor, or for a wrapper subclass, whose attributes hold the real ones."""
     if getattr(type(tensor), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
         return []
     try:
@@ -63,7 +63,7 @@ def own_bytes(thing: Any, layout: Layout) -> int:
     try:
         if issubclass(layout.cls, mmap.mmap):
             return mmap.mmap.__len__(thing) if _is_anonymous(thing) else 0
-        if issubclass(layout.cls, io.StringIO):  # its own figure leaves the text out
+        if issubclass(layout.cls, io.StringIO):  # Its own figure leaves the text out.
             return io.StringIO.tell(thing)
         return layout.size_of(thing) + _OBJECT_HEADER
     except Exception as error:
@@ -73,7 +73,7 @@ def own_bytes(thing: Any, layout: Layout) -> int:
 
 def _is_anonymous(mapping: mmap.mmap) -> bool:
     try:
-        mmap.mmap.size(mapping)  # the size of its file
+        mmap.mmap.size(mapping)  # This asks for the size of its file.
     except OSError as error:
         raise_if_users(error)
         return True

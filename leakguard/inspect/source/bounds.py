@@ -57,7 +57,7 @@ def declared_capacity(owner: object) -> float | None:
 
 
 def is_dataset(thing: object) -> bool:
-    """By its base class, or because it is the user's and has what a DataLoader needs."""
+    """A dataset is known by its base class, or because it is the user's and has what a DataLoader needs."""
     layout = Layouts().of(thing)
     members = {name for cls in layout.user_classes for name in vars(cls)}
     return issubclass(layout.cls, torch.utils.data.Dataset) or {"__getitem__", "__len__"} <= members

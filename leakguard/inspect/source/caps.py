@@ -18,7 +18,7 @@ def expressions(name: str, found: Iterable[Statement]) -> Iterator[ast.expr]:
             for test in (part for part in ast.walk(node.test) if isinstance(part, ast.Compare)):
                 yield from _cap_in(test, node, name)
         elif isinstance(node, ast.Subscript) and name_of(node) == name and isinstance(node.slice, ast.Slice):
-            # `del items[:-cap]`, or `items = items[-cap:]`, which the assignment below gives.
+            # This is `del items[:-cap]`. The assignment below covers `items = items[-cap:]`.
             if isinstance(node.ctx, ast.Del):
                 yield from _from_end(node.slice.upper)
         elif isinstance(node, ast.Subscript) and name_of(node) == name and isinstance(node.ctx, ast.Store):

@@ -55,9 +55,8 @@ def _of_tensor(plain: Hints, top: Path, census: Census, type_name: str) -> Hints
     if any(torch_private.tensor_hooks(tensors[-1])):
         holder = f"{type_name}._backward_hooks"
         return replace(plain, cycle=HOOK, holder=holder, sites=tuple(_calls("register_hook", code)))
-    if any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu"))) and any(
-        tensor.requires_grad for tensor in tensors[-8:]
-    ):
+    autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")))
+    if autocasts and any(tensor.requires_grad for tensor in tensors[-8:]):
         return replace(plain, cycle=AUTOCAST, holder="autocast's cache of casts", sites=tuple(_calls("autocast", code)))
     return plain
 

@@ -1,4 +1,4 @@
-"""What the objects and the source around a holder say about it. Made once, while they are at hand."""
+"""What the objects and the source around a holder say about it. Hints are made once, while they are at hand."""
 
 import itertools
 import re

@@ -63,7 +63,7 @@ class Statement:
     file: str
     node: ast.AST
     in_setup: bool
-    """In a constructor, or in neither a loop nor a method: it probably runs once."""
+    """It is in a constructor, or in neither a loop nor a method, so it probably runs once."""
 
     @property
     def site(self) -> Site:
