@@ -1,7 +1,11 @@
 """How the guard speaks up about itself without harming the run."""
 
+import contextlib
 import logging
+import re
+import sys
 import warnings
+from typing import Any
 
 from leakguard.errors import LeakWarning
 from leakguard.wording import plain
@@ -9,9 +13,30 @@ from leakguard.wording import plain
 log = logging.getLogger("leakguard")
 
 
+def tell(message: str) -> None:
+    """Log the message on a line of its own."""
+    with _progress_bars_lifted():
+        log.warning(message)
+
+
 def warn(message: str) -> None:
-    # No line of the user's is at fault for the warning itself, and one of ours would only be noise under it.
-    warnings.warn_explicit(message, LeakWarning, "leakguard", 0)
+    """Give a `LeakWarning`, which only a filter that names it can hide."""
+    action, usual = _filtered(message), warnings.formatwarning
+    if action == "error":
+        raise LeakWarning(message)
+    if action == "ignore":
+        return
+
+    def bare(text: Any, category: type[Warning], *place: Any, **more: Any) -> str:
+        """No line is at fault for the warning itself. The first break ends what any progress display has begun."""
+        return f"\n{text}\n" if category is LeakWarning else usual(text, category, *place, **more)
+
+    warnings.formatwarning = bare  # type: ignore[assignment]
+    try:
+        with _progress_bars_lifted():
+            warnings.showwarning(LeakWarning(message), LeakWarning, "leakguard", 0)
+    finally:
+        warnings.formatwarning = usual
 
 
 def caution(message: str) -> None:
@@ -19,10 +44,33 @@ def caution(message: str) -> None:
     try:
         warn(message)
     except LeakWarning:
-        log.warning(message)
+        tell(message)
 
 
 def turned_off(part: str, error: BaseException) -> None:
     """Say that a part of the guard failed and that training goes on without it."""
     log.debug("%s failed", part, exc_info=error)
     caution(plain(f"LeakGuard: {part} is off for this run ({type(error).__name__}: {error}). Training goes on."))
+
+
+def _filtered(message: str) -> str:
+    """A filter that names the guard, by class, text or module, outranks a blanket one, which can only raise."""
+    blanket = None
+    for action, text, category, module, line in list(warnings.filters):
+        if issubclass(LeakWarning, category) and _fits(text, message) and _fits(module, "leakguard") and not line:
+            if category is LeakWarning or not (_fits(text, "other") and _fits(module, "other")):
+                return action
+            blanket = blanket or action
+    return "error" if blanket == "error" else "always"
+
+
+def _fits(pattern: re.Pattern[str] | str | None, text: str) -> bool:
+    return pattern is None or bool(re.match(pattern, text))
+
+
+def _progress_bars_lifted() -> contextlib.ExitStack:
+    lifted = contextlib.ExitStack()
+    with contextlib.suppress(Exception):  # There may be no tqdm, and a broken bar must not cost a message.
+        # Making tqdm's lock would settle the start method of multiprocessing.
+        lifted.enter_context(sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr, nolock=True))
+    return lifted

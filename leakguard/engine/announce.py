@@ -99,7 +99,7 @@ class Announcer:
         self._show(key for key in self._actions if key in self._waiting)
         self.ending = self.ending or self._wish
         if self._shown and self.ending != "raise":
-            alerts.log.warning(_summary(self.findings))
+            alerts.tell(_summary(self.findings))
 
     def last_words(self, finding: Finding) -> None:
         """This rank is dying, and nobody else will show why."""
@@ -164,7 +164,7 @@ class Announcer:
             self._shown.add(_news(finding, action))
             self._outputs.show(str(finding))
             if action == "log" or dying:
-                alerts.log.warning(str(finding))
+                alerts.tell(str(finding))
             elif action == "warn" and not (self.ending or self._wish):
                 alerts.warn(str(finding))
             elif action != "raise":  # With raise, the error carries the message.

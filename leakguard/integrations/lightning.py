@@ -240,7 +240,7 @@ class LeakGuard(_EitherCallback):
             return
         self.checkpoint_path = path
         if trainer.is_global_zero:
-            alerts.log.warning(f"LeakGuard: stopping. Resume with ckpt_path={path!r}")
+            alerts.tell(f"LeakGuard: stopping. Resume with ckpt_path={path!r}")
 
     def _restore_minimums(self, trainer: Any) -> None:
         if self._minimums is not None:

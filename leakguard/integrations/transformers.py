@@ -95,7 +95,7 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._checkpoint is not None and state.is_world_process_zero:
-            alerts.log.warning(f"LeakGuard: stopping. Resume with resume_from_checkpoint={self._checkpoint!r}")
+            alerts.tell(f"LeakGuard: stopping. Resume with resume_from_checkpoint={self._checkpoint!r}")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stopping:

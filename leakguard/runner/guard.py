@@ -27,8 +27,8 @@ _PHASES = {Source.FORWARD: "forward calls", Source.BACKWARD: "backward passes", 
 
 
 def show_findings_whatever_the_filters() -> None:
-    """Many scripts ignore all warnings and a few make them errors. Neither was written with this guard in mind."""
-    warnings.filterwarnings("always", category=LeakWarning)
+    """A script that makes all warnings errors did not have this guard in mind. One that names `LeakWarning` did."""
+    warnings.filterwarnings("always", category=LeakWarning, append=True)
 
 
 class StepGuard:
