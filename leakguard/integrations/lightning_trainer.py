@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap import sizes
+from leakguard.report import trackers
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard, is_remote
 
@@ -38,29 +39,22 @@ def named(trainer: Any) -> dict[str, object]:
     return roles | {"train_dataloader": trainer.train_dataloader, "trainer": trainer}
 
 
-class _LoggerBoard:
-    """Any Lightning logger takes scalars."""
-
-    def __init__(self, logger: Any) -> None:
-        self._logger = logger
-
-    def scalars(self, values: Mapping[str, float], step: int) -> None:
-        self._logger.log_metrics(dict(values), step=step)
-
-    def text(self, message: str, step: int) -> None:
-        """Loggers share no call for text."""
-
-    def close(self) -> None:
-        """The Trainer finalises its loggers."""
+def _board(logger: Any) -> Board:
+    if not _is_tensorboard(logger):
+        return trackers.TrackerBoard(_text_call(logger), logger.log_metrics)
+    board = WriterBoard(logger.experiment)
+    # A prefix or a subclass changes what logging means, so those get the slower, official call.
+    is_plain = not logger._prefix and type(logger).log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
+    return board if is_plain else trackers.TrackerBoard(board.text, logger.log_metrics)
 
 
-class _TensorBoardLoggerBoard(WriterBoard):
-    def __init__(self, logger: Any) -> None:
-        super().__init__(logger.experiment)
-        # A prefix or a subclass changes what logging means, so those get the slower, official call.
-        is_plain = not logger._prefix and type(logger).log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
-        if not is_plain:
-            self.scalars = _LoggerBoard(logger).scalars  # type: ignore[method-assign]
+def _text_call(logger: Any) -> trackers.Text | None:
+    """Loggers share no call for text."""
+    if _is_a(logger, "WandbLogger"):
+        return trackers.to_wandb(logger.experiment)
+    if _is_a(logger, "MLFlowLogger"):
+        return trackers.to_mlflow(logger.experiment, logger.run_id)
+    return trackers.to_comet(logger.experiment) if _is_a(logger, "CometLogger") else None
 
 
 def _is_tensorboard(logger: Any) -> bool:
@@ -77,11 +71,11 @@ def destination(trainer: Any) -> Destination:
     if not trainer.is_global_zero:
         return Destination()
     loggers = sorted(trainer.loggers, key=lambda logger: not _is_tensorboard(logger))
-    boards: list[Board] = [
-        _TensorBoardLoggerBoard(each) if _is_tensorboard(each) else _LoggerBoard(each) for each in loggers
-    ]
     folder = next((str(logger.log_dir) for logger in loggers if logger.log_dir), None)
-    return Destination(folder, boards, dashboard=any(map(_is_tensorboard, loggers)))
+    # A tracker has no folder. A dummy logger stands in during `fast_dev_run` and tuning, which leave no files.
+    if folder is None and not all(_is_a(logger, "DummyLogger") for logger in loggers):
+        folder = str(trainer.default_root_dir)
+    return Destination(folder, list(map(_board, loggers)), dashboard=any(map(_is_tensorboard, loggers)))
 
 
 def save_anew(trainer: Any, folder: str | None, name: str) -> str:

@@ -11,15 +11,21 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
-from transformers.integrations.integration_utils import TensorBoardCallback
+from transformers.integrations.integration_utils import (
+    CometCallback,
+    MLflowCallback,
+    TensorBoardCallback,
+    WandbCallback,
+)
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap import sizes
 from leakguard.inspect.heap.frames import stack, variables
 from leakguard.integrations.patching import replaced
+from leakguard.report import trackers
 from leakguard.report.outputs import Destination
-from leakguard.report.tensorboard import WriterBoard
+from leakguard.report.tensorboard import Board, WriterBoard
 
 
 def calling_trainer() -> Any:
@@ -53,15 +59,26 @@ def named(trainer: Any) -> dict[str, object]:
 
 
 def destination(args: Any, trainer: Any) -> Destination:
-    """The Trainer's own TensorBoard run if it has one; else only a record. Other ranks learn it from rank 0."""
+    """The folder is the Trainer's TensorBoard run, or else `output_dir`. Other ranks learn it from rank 0."""
     if args.process_index != 0:
         return Destination()
+    boards: list[Board] = [trackers.TrackerBoard(call) for call in map(_text_call, callbacks(trainer)) if call]
     for callback in callbacks(trainer):
         if isinstance(callback, TensorBoardCallback) and (writer := callback.tb_writer) is not None:
             # The Trainer closes it before the guard's last words, which open it again.
             folder = getattr(writer, "log_dir", None) or writer.logdir
-            return Destination(str(folder), [WriterBoard(writer, owned=True)])
-    return Destination(str(args.output_dir), dashboard=False)
+            return Destination(str(folder), [WriterBoard(writer, owned=True), *boards])
+    return Destination(str(args.output_dir), boards, dashboard=False)
+
+
+def _text_call(callback: Any) -> trackers.Text | None:
+    """The run is noted now, since the Trainer ends MLflow's before the guard's last words."""
+    if isinstance(callback, WandbCallback) and (run := callback._wandb.run):
+        return trackers.to_wandb(run)
+    if isinstance(callback, MLflowCallback) and (run := callback._ml_flow.active_run()):
+        return trackers.to_mlflow(callback._ml_flow.MlflowClient(), run.info.run_id)
+    experiment = callback._experiment if isinstance(callback, CometCallback) else None
+    return None if experiment is None else trackers.to_comet(experiment)
 
 
 def checkpoint_bytes(trainer: Any) -> float:
