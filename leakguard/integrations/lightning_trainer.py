@@ -40,12 +40,14 @@ def named(trainer: Any) -> dict[str, object]:
 
 
 def _board(logger: Any) -> Board:
+    official = trackers.TrackerBoard(_text_call(logger), logger.log_metrics)
     if not _is_tensorboard(logger):
-        return trackers.TrackerBoard(_text_call(logger), logger.log_metrics)
+        return official
     board = WriterBoard(logger.experiment)
     # A prefix or a subclass changes what logging means, so those get the slower, official call.
-    is_plain = not logger._prefix and type(logger).log_metrics.__qualname__ == "TensorBoardLogger.log_metrics"
-    return board if is_plain else trackers.TrackerBoard(board.text, logger.log_metrics)
+    if logger._prefix or type(logger).log_metrics.__qualname__ != "TensorBoardLogger.log_metrics":
+        board.scalars = official.scalars  # type: ignore[method-assign]
+    return board
 
 
 def _text_call(logger: Any) -> trackers.Text | None:
