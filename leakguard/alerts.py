@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any
 
-from leakguard.errors import LeakWarning
+from leakguard.errors import LeakWarning, raise_if_users
 from leakguard.wording import plain
 
 log = logging.getLogger("leakguard")
@@ -70,7 +70,9 @@ def _fits(pattern: re.Pattern[str] | str | None, text: str) -> bool:
 
 def _progress_bars_lifted() -> contextlib.ExitStack:
     lifted = contextlib.ExitStack()
-    with contextlib.suppress(Exception):  # There may be no tqdm, and a broken bar must not cost a message.
+    try:
         # Making tqdm's lock would settle the start method of multiprocessing.
         lifted.enter_context(sys.modules["tqdm"].tqdm.external_write_mode(sys.stderr, nolock=True))
+    except Exception as error:  # There may be no tqdm, and a broken bar must not cost a message.
+        raise_if_users(error)
     return lifted

@@ -1,6 +1,12 @@
-"""The exceptions and the warning that LeakGuard raises."""
+"""The exceptions and the warning that LeakGuard raises, and how to tell them from the user's own."""
 
+import inspect
+import itertools
+import os
+import signal
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from leakguard.model.finding import Finding
@@ -31,3 +37,22 @@ class LeakError(LeakGuardError, AssertionError):
 
 class LeakWarning(UserWarning):
     """Memory is leaking, or a part of the guard had to turn itself off."""
+
+
+def raise_if_users(error: BaseException) -> None:
+    """Raise again what is not the guard's failure: a signal handler's exception, or a warning made an error."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, LeakWarning) or any(_handles_signal(*pair) for pair in itertools.pairwise(frames)):
+        raise error
+
+
+def _handles_signal(caller: FrameType, frame: FrameType) -> bool:
+    """Python passes a handler the frame that it interrupts. One that deletes that argument is known by its code."""
+    if frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        return False
+    _, rest, _, values = inspect.getargvalues(frame)
+    packed = values[rest] if rest and type(values.get(rest)) is tuple else ()
+    if any(value is caller for value in (*values.values(), *packed)):
+        return True
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    return any(getattr(getattr(each, "func", each), "__code__", None) is frame.f_code for each in handlers)

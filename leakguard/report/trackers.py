@@ -1,7 +1,5 @@
 """Findings as text in experiment trackers, each in a form that is not read as markup."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ Text = Callable[[str, int], object]
 
 @dataclass(frozen=True)
 class TrackerBoard:
-    """Draws through a tracker that the Trainer owns and will close."""
+    """This board draws through a tracker that the Trainer owns and will close."""
 
     log_text: Text | None = None
     log_metrics: Callable[..., object] | None = None

@@ -91,7 +91,7 @@ class StepGuard:
             self.guard.step(None if count % self._every else count, (count + 1) % self._every == 0)
             if self.guard.should_stop:
                 self._finish()
-                alerts.log.warning("LeakGuard: stopping. Only a Trainer's run can be saved from outside the script.")
+                alerts.tell("LeakGuard: stopping. Only a Trainer's run can be saved from outside the script.")
                 raise SystemExit(FOUND)
 
     def _begin(self) -> Guard:
