@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from isolation import isolated
 from lightning.pytorch import loggers
-from runs import Model, leak_warnings, loader, trainer
 
 import leakguard
 from leakguard.report.record import read_records
+from runs import Model, leak_warnings, loader, trainer
 
 GROWTH = {"host_heap": {"growth": "4 MiB"}}
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "DO_NOT_TRACK": "true"}
