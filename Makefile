@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SIMULATED_TORCH ?= 2.14.1
+SIMULATED_GPU ?= .venvs/simulated-gpu-$(SIMULATED_TORCH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-gpu lint accuracy field cost
+.PHONY: setup demo test test-gpu simulated-gpu test-simulated-gpu lint accuracy field cost
 
 setup: $(VENV)/.ready
 
@@ -20,8 +22,20 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-test-gpu: setup
-	$(BIN)/python -m pytest -m gpu -rs
+# Only the files with GPU tests are collected, as the others import optional packages.
+GPU_TESTS = $(shell grep -rlE --include='test_*.py' 'mark\.gpu|on_each_device|on_simulated_gpu' tests | sort)
+ON_THIS_CHECKOUT = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
+
+# A GPU machine often has its own torch and no network, so nothing is installed unless something is missing.
+test-gpu:
+	$(ON_THIS_CHECKOUT) $(PYTHON) -c 'import pytest, leakguard.integrations.lightning' || $(MAKE) setup
+	$(ON_THIS_CHECKOUT) $(PYTHON) -m pytest -m gpu -rsx $(GPU_TESTS)
+
+simulated-gpu:
+	$(PYTHON) tests/simulated_gpu/build.py $(SIMULATED_GPU) --torch $(SIMULATED_TORCH)
+
+test-simulated-gpu: simulated-gpu
+	$(ON_THIS_CHECKOUT) $(SIMULATED_GPU)/python -m pytest -m gpu -rsx --numprocesses auto --maxprocesses 4 $(GPU_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
