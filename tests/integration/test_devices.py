@@ -1,18 +1,15 @@
-"""What only an accelerator does, with a stand-in on the CPU for each thing that needs one."""
+"""What an accelerator does, and the same test on the CPU where that has a meaning."""
 
 import contextlib
-import ctypes
 import resource
 import sys
-from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
 import torch
-from devices import on_each_device, place
+from devices import device_block, on_each_device, place, raw_malloc
 from drawn import Model, curves, keep_loss, loader, slope, told, trainer
-from fake_hardware import FakeCuda, FakeNvml
 from isolation import isolated
 
 import leakguard
@@ -62,41 +59,12 @@ def test_a_real_out_of_memory_error_is_explained_and_let_through(device, leaks):
     assert ("held by    kept[]" in messages[-1]) == leaks
 
 
-def loaded_cuda_runtime():
-    """The copy that torch uses, whatever its version."""
-    paths = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
-    return ctypes.CDLL(next(path for path in paths if "libcudart" in path))
-
-
-@contextlib.contextmanager
-def accelerator(device):
-    """Gives `raw_malloc(size)`, `fill_cache(size)` and `reserved()`."""
-    if device == "cuda":
-        torch.zeros(1, device=device)
-        runtime = loaded_cuda_runtime()
-
-        def raw_malloc(size):
-            assert runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)) == 0
-
-        yield raw_malloc, lambda size: torch.empty(size, dtype=torch.uint8, device=device), torch.cuda.memory_reserved
-        return
-    with pytest.MonkeyPatch.context() as patch:
-        cuda = FakeCuda(patch, allocated=20 * MIB)
-        FakeNvml(patch, cuda)
-        yield (
-            lambda size: setattr(cuda, "outside", cuda.outside + size),
-            lambda size: setattr(cuda, "reserved", cuda.reserved + size),
-            lambda: cuda.reserved,
-        )
-
-
-@on_each_device
+@pytest.mark.gpu
 @isolated
-def test_a_raw_cuda_malloc_leak_is_seen_by_nvml_alone(device, tmp_path):
+def test_a_raw_cuda_malloc_leak_is_seen_by_nvml_alone(tmp_path):
     # With a threshold, since in a container NVML gives only the whole device, which the guard does not judge.
     settings = {"log_dir": tmp_path, "action": "log", "thresholds": {"device_driver": {"growth": "400 MiB"}}}
-    with accelerator(device) as (raw_malloc, _, _):
-        (finding,) = train(device, 300, lambda step, loss: raw_malloc(2 * MIB), **settings)
+    (finding,) = train("cuda", 300, lambda step, loss: raw_malloc(2 * MIB), **settings)
     drawn = curves(tmp_path)
     assert slope(drawn["leakguard/device_driver_mib"]) == pytest.approx(2, rel=0.2)
     assert slope(drawn["leakguard/device_reserved_mib"]) == pytest.approx(0, abs=0.01)
@@ -104,18 +72,17 @@ def test_a_raw_cuda_malloc_leak_is_seen_by_nvml_alone(device, tmp_path):
     assert finding.growth["cuda:0"] == pytest.approx(2 * MIB, rel=0.2)
 
 
-@on_each_device
+@pytest.mark.gpu
 @isolated
-def test_empty_cache_gives_back_what_is_reserved_and_says_how_much(device):
+def test_empty_cache_gives_back_what_is_reserved_and_says_how_much():
     settings = {"mitigations": ["empty_cache"], "thresholds": {"device_reserved": {"growth": "200 MiB"}}}
-    with accelerator(device) as (_, fill_cache, reserved):
 
-        def spike(step, loss):
-            if step == 50:
-                fill_cache(256 * MIB)
+    def spike(step, loss):
+        if step == 50:
+            device_block(256 * MIB)
 
-        (finding,) = train(device, 200, spike, action="mitigate", **settings)
-        assert reserved() < 200 * MIB
+    (finding,) = train("cuda", 200, spike, action="mitigate", **settings)
+    assert torch.cuda.memory_reserved() < 200 * MIB
     assert finding.mitigation.applied == ("empty_cache",)
     assert finding.mitigation.freed_bytes == pytest.approx(256 * MIB, rel=0.1)
 

@@ -9,8 +9,8 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from devices import device_block
 from drawn import Model, curves, keep_loss, loader, loop, run, texts, told, trainer
-from fake_hardware import FakeCuda, FakeNvml
 from isolation import isolated
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from tensorboard import context, plugin_util
@@ -39,13 +39,15 @@ def dashboard(folder):
     }
 
 
-@pytest.mark.parametrize(("style", "with_gpu", "lines"), [("loop", False, 8), ("lightning", True, 17)])
+@pytest.mark.parametrize(
+    ("style", "with_gpu", "lines"), [("loop", False, 8), pytest.param("lightning", True, 17, marks=pytest.mark.gpu)]
+)
 @isolated
 def test_each_line_of_the_dashboard_finds_one_curve(style, with_gpu, lines, tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
-        if with_gpu:
-            FakeNvml(patch, FakeCuda(patch, allocated=2**26))
-        run(style, Model(), 30, tmp_path)
+    model = Model()
+    if with_gpu:
+        model.kept.append(device_block(2**26))
+    run(style, model, 30, tmp_path)
     tags, layout = curves(tmp_path), dashboard(tmp_path)["LeakGuard"]
     matches = {each: sum(bool(re.match(each, tag)) for tag in tags) for chart in layout.values() for each in chart}
     assert matches.pop("leakguard/worker_memory_mib$") == 0

@@ -23,8 +23,13 @@ FAILURES = {
 }
 
 
-@on_each_device
-@pytest.mark.parametrize("name", FAILURES)
+def on_cuda(name):
+    reason = "a store inside backward, which has its own thread there, gets the line of backward()"
+    fails = pytest.mark.xfail(name == "host_gradient", strict=True, reason=reason)
+    return pytest.param(name, "cuda", marks=[pytest.mark.gpu, fails])
+
+
+@pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in FAILURES), *map(on_cuda, FAILURES)])
 @isolated
 def test_a_founding_failure_is_named_and_its_fix_is_quiet(name, device, tmp_path):
     if name == "ctx_saved_data" and not (shutil.which(os.environ.get("CXX", "c++")) and shutil.which("ninja")):

@@ -15,8 +15,9 @@ import warnings
 
 import pynvml
 import pytest
+from devices import device_block, on_simulated_gpu
 from drawn import Model, curves, keep_loss, loader, loop, run, told, trainer
-from fake_hardware import FakeCuda, FakeNvml
+from fake_hardware import NvmlFaults
 from isolation import isolated
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
@@ -164,11 +165,12 @@ def test_a_probe_that_raises_ends_its_own_curve_only(probe, tmp_path):
     assert bool(ended) == bool(tag)
 
 
+@on_simulated_gpu
 @pytest.mark.parametrize("fault", ["no module", "no driver", "lost in mid-run"])
 @isolated
 def test_nvml_missing_or_failing(fault, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        nvml = FakeNvml(patch, FakeCuda(patch, allocated=64 * MIB))
+        nvml, _kept = NvmlFaults(patch), device_block(64 * MIB)
         if fault == "no module":
             patch.setitem(sys.modules, "pynvml", None)
         elif fault == "no driver":

@@ -3,8 +3,8 @@
 import lightning
 import pytest
 import torch
+from devices import SimulatedGpu, device_block, on_simulated_gpu, raw_malloc, split_segment
 from drawn import Model, curves, keep_a_mib, keep_loss, loader, loop, network, run, slope, trainer
-from fake_hardware import FakeCuda, FakeNvml
 from isolation import isolated
 
 import leakguard
@@ -198,27 +198,26 @@ def test_nodes_that_no_variable_reaches_are_counted(tmp_path):
     assert slope(curves(tmp_path)[NODES]) == pytest.approx(3, rel=0.1)
 
 
+@on_simulated_gpu
 @isolated
 def test_device_signals_are_drawn(tmp_path):
-    with pytest.MonkeyPatch.context() as patch:
-        cuda = FakeCuda(patch, allocated=100 * MIB)
-        FakeNvml(patch, cuda)
-        cuda.pinned, cuda.inactive_split, cuda.retries = 8 * MIB, 20 * MIB, 3
+    SimulatedGpu()
+    kept = [split_segment(100 * MIB, live=80 * MIB), torch.empty(8 * MIB, dtype=torch.uint8, pin_memory=True)]
 
-        def grow(model, loss):
-            cuda.allocated += MIB
-            cuda.outside += 2 * MIB
+    def grow(model, loss):
+        kept.append(device_block(30 * MIB))
+        raw_malloc(2 * MIB)
 
-        run("lightning", Model(grow), 100, tmp_path, action="log")
+    run("lightning", Model(grow), 100, tmp_path, action="log")
     last = {tag.removeprefix("leakguard/"): curve.get(99) for tag, curve in curves(tmp_path).items()}
     assert last == last | {
-        "device_allocated_mib": 200,
-        "device_reserved_mib": 200,
-        "device_peak_mib": 200,
-        "device_driver_mib": 400,
-        "device_fragmentation": pytest.approx(0.1),
-        "device_retries": 3,
-        "device_forward_mib": 1,
+        "device_allocated_mib": 3080,
+        "device_reserved_mib": 3100,
+        "device_peak_mib": 3080,
+        "device_driver_mib": 3300 + SimulatedGpu.CONTEXT_BYTES / MIB,
+        "device_fragmentation": pytest.approx(20 / 3100),
+        "device_retries": 0,
+        "device_forward_mib": 30,
         "device_backward_mib": 0,
         "device_rest_mib": 0,
         "host_pinned_mib": 8,

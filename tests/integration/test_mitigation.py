@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch
 import torch.nn.functional as F
-from fake_hardware import FakeCuda
+from devices import device_block
 from isolation import isolated
 
 import leakguard
@@ -224,13 +224,14 @@ def test_what_came_back_is_drawn(tmp_path):
     assert drawn[0].value < 0.6 * drawn[-1].value
 
 
+@pytest.mark.gpu
 @isolated
 def test_empty_cache_brings_reserved_memory_back_under_its_threshold():
-    cuda = FakeCuda(pytest.MonkeyPatch(), allocated=100 * MIB)
-    cuda.reserved = 4000 * MIB
+    kept = device_block(100 * MIB)
+    device_block(3900 * MIB)
     limit = {"device_reserved": {"limit": "1 GiB"}}
     guard, _ = guarded(int, 120, action="mitigate", if_mitigation_fails="raise", thresholds=limit)
-    assert cuda.reserved == 100 * MIB
+    assert torch.cuda.memory_reserved() == kept.nbytes
     assert guard.findings[0].mitigation.freed_bytes >= 3900 * MIB
     assert guard.findings[0].mitigation.cured
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from fake_hardware import FakeCuda
+from devices import SimulatedGpu, device_block, on_simulated_gpu, split_segment
 from isolation import isolated
 from test_mitigation import SinCos, needs_proofs
 
 import leakguard
 from leakguard.model.sample import GIB, MIB
 from runs import Model, block, guarded, leak_warnings, loader, memory_cap, skip_libraries, trainer
+from leakguard.report.snapshot import MOST_EVENTS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 LONG_RUN = Path(__file__).parents[2] / "configs" / "long_run.yaml"
@@ -97,15 +98,22 @@ def test_the_forecast_made_halfway_is_within_a_fifth(temporary):
     assert finding.limit == "the address-space limit" and finding.minutes_to_oom > 0
 
 
+def half_full_device():
+    """Gives the list that holds one GiB, beside another that is free."""
+    SimulatedGpu(2 * GIB + SimulatedGpu.CONTEXT_BYTES)
+    return [device_block(GIB)]
+
+
+@on_simulated_gpu
 @isolated
 def test_the_forecast_on_a_device_is_against_that_device():
-    cuda = FakeCuda(pytest.MonkeyPatch(), total=2 * GIB, allocated=GIB)
+    kept = half_full_device()
     deaths = []
     skip_libraries()
     with leakguard.watch(thresholds={"device_allocated": {"per_step": "1 MiB"}}) as guard:
         for step in range(1, 151):
-            cuda.allocated += 256 * MIB
-            cuda.allocated -= 254 * MIB
+            kept += [device_block(MIB), device_block(MIB)]
+            device_block(256 * MIB)
             guard.step()
             deaths += [step + finding.steps_to_oom for finding in guard.findings]
     (finding,) = guard.findings
@@ -114,14 +122,15 @@ def test_the_forecast_on_a_device_is_against_that_device():
     assert [min(deaths), max(deaths), 150 + finding.steps_to_oom] == pytest.approx([(1024 - 256) / 2] * 3, rel=0.1)
 
 
+@on_simulated_gpu
 @isolated
 def test_the_forecast_of_a_leak_that_has_paused_still_leaves_room_for_the_step():
-    cuda, done = FakeCuda(pytest.MonkeyPatch(), total=2 * GIB, allocated=GIB), []
+    kept = half_full_device()
 
     def step():
-        done.append(None)
-        cuda.allocated += 256 * MIB
-        cuda.allocated -= (254 if len(done) <= 100 else 256) * MIB
+        if len(kept) <= 200:
+            kept.extend([device_block(MIB), device_block(MIB)])
+        device_block(256 * MIB)
 
     guard, _ = guarded(step, 600, thresholds={"device_allocated": {"per_step": "1 MiB"}})
     (finding,) = guard.findings
@@ -153,19 +162,20 @@ def test_a_step_that_is_too_large_is_not_called_a_leak():
     assert "the allocation that failed was 800 MiB" in report and "largest holders: activations 100 MiB" in report
 
 
-@pytest.mark.parametrize(("reserved", "cause"), [(15, "fragmentation"), (8, "step-too-large")])
+@on_simulated_gpu
+@pytest.mark.parametrize(("split", "cause"), [(True, "fragmentation"), (False, "step-too-large")])
 @isolated
-def test_a_cuda_error_is_explained_and_a_bounded_snapshot_dumped(reserved, cause, tmp_path):
-    patch, history = pytest.MonkeyPatch(), []
-    FakeCuda(patch, allocated=8 * GIB).reserved = reserved * GIB
-    patch.setattr(torch._C, "_cuda_isHistoryEnabled", lambda: False, raising=False)
-    patch.setattr(torch.cuda.memory, "_record_memory_history", lambda **how: history.append(how))
-    patch.setattr(torch.cuda.memory, "_snapshot", lambda *args, **kwargs: {"segments": []})
-    error = torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity")
-    with pytest.raises(RuntimeError) as raised, leakguard.watch(oom_snapshot=tmp_path) as guard:
+def test_a_cuda_error_is_explained_and_a_bounded_snapshot_dumped(split, cause, tmp_path):
+    SimulatedGpu(16 * GIB)
+    kept = [split_segment(3 * GIB, live=3 * GIB // 2 + MIB) if split else device_block(3 * GIB) for _ in range(5)]
+    with pytest.raises(torch.OutOfMemoryError), leakguard.watch(oom_snapshot=tmp_path) as guard:
         guard.step()
-        raise error
-    assert raised.value is error and guard.findings[0].cause == cause
+        for _ in range(MOST_EVENTS // 2):
+            device_block(1)
+        kept.append(device_block(2 * GIB))
+    assert guard.findings[0].cause == cause
     (snapshot,) = tmp_path.glob("*.pickle")
-    assert str(snapshot) in str(guard.findings[0]) and pickle.loads(snapshot.read_bytes()) == {"segments": []}
-    assert history[0]["max_entries"] <= 100_000 and history[1:] == [{"enabled": None}]
+    (events,) = pickle.loads(snapshot.read_bytes())["device_traces"]
+    assert str(snapshot) in str(guard.findings[0])
+    assert (len(events), events[-1]["action"]) == (MOST_EVENTS, "oom")
+    assert not torch._C._cuda_isHistoryEnabled()

@@ -5,7 +5,7 @@ import gc
 import psutil
 import pytest
 import torch
-from fake_hardware import FakeCuda
+from devices import device_block
 from isolation import isolated
 
 import leakguard
@@ -75,12 +75,13 @@ def test_after_a_full_collection_the_largest_holders_stand_in():
     assert "largest holders: batch 40.0 MiB" in str(attempt) and batch.numel()
 
 
-def test_a_device_gets_its_cache_back(monkeypatch):
-    cuda = FakeCuda(monkeypatch, allocated=GIB)
+@pytest.mark.gpu
+@isolated
+def test_a_device_gets_its_cache_back():
+    kept = device_block(GIB)
     with leakguard.recover_from_oom() as attempt:
-        cuda.reserved = 8 * GIB
-        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
-    assert attempt.failed and cuda.reserved == GIB
+        [device_block(GIB), device_block(2**46)]
+    assert attempt.failed and torch.cuda.memory_reserved() == kept.nbytes
 
 
 @pytest.mark.parametrize("error", [RuntimeError("shape mismatch"), ValueError("out of memory"), KeyboardInterrupt()])

@@ -1,9 +1,4 @@
-"""Stand-ins for absent hardware, at the edge of torch's and NVML's public functions.
-
-    cuda = FakeCuda(monkeypatch, total=16 * GIB)
-    nvml = FakeNvml(monkeypatch, cuda)
-    cuda.allocated += 2 * MIB    # a tensor; `reserved` and `peak` follow
-    cuda.outside += 2 * MIB      # a raw cudaMalloc, which only the driver sees
+"""Fakes for what the simulated GPU cannot be: an XPU, Apple's GPU, and an NVML that fails or tells less.
 
 Only code in the `leakguard` package sees the fake torch functions. Torch, Lightning and the test itself get the
 real ones, so CPU training runs as usual. A forbidden call fails the test with a BaseException, which the guard's
@@ -15,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,16 +47,12 @@ def _pools(current: int, peak: int = 0) -> dict[str, dict[str, int]]:
     return {"all": _stat(current, peak), "small_pool": _stat(0), "large_pool": _stat(current, peak)}
 
 
-class FakeGpu:
-    """One device's memory, in bytes. As in the real allocator, `reserved` and `peak` rise with `allocated`."""
+class _Memory:
+    """One device's memory, in bytes. As in a real allocator, `reserved` and `peak` rise with `allocated`."""
 
-    def __init__(self, total: int, allocated: int = 0) -> None:
+    def __init__(self, total: int, allocated: int) -> None:
         self.total = total
-        self.reserved = self.peak = self.inactive_split = self.retries = 0
-        self.outside = 0  # this process's, but not the allocator's
-        self.other_processes = 0
-        self.fraction = 1.0
-        self.has_context = False
+        self.reserved = self.peak = 0
         self.allocated = allocated
 
     @property
@@ -72,168 +63,82 @@ class FakeGpu:
     def allocated(self, size: int) -> None:
         self._allocated = size
         self.reserved, self.peak = max(self.reserved, size), max(self.peak, size)
-        self.has_context = self.has_context or size > 0
-
-    @property
-    def used(self) -> int:
-        return self.reserved + self.outside + self.other_processes
 
 
-class FakeCuda(FakeGpu):
-    """`torch.cuda`, initialised unless told otherwise. It is device 0 itself; `gpus[i]` are all of them."""
+class FakeXpu(_Memory):
+    """`torch.xpu`, with one device."""
 
-    kind = "cuda"
-
-    def __init__(
-        self,
-        monkeypatch: pytest.MonkeyPatch,
-        total: int = 16 * GIB,
-        *,
-        allocated: int = 0,
-        count: int = 1,
-        initialized: bool = True,
-        backend: str = "native",
-    ) -> None:
+    def __init__(self, monkeypatch: pytest.MonkeyPatch, total: int = 16 * GIB, *, allocated: int = 0) -> None:
         super().__init__(total, allocated)
-        self.gpus: list[FakeGpu] = [self, *(FakeGpu(total) for _ in range(count - 1))]
-        self.initialized, self.backend = initialized, backend
-        self.pinned = self.pinned_cached = self.current = self.times_emptied = 0
-        self.capturing = self.expandable = False
-        self.has_uuid = True
-        self._pid = os.getpid()
-        api = getattr(torch, self.kind)
-        for name, fake in self._functions().items():
-            _patch(monkeypatch, api, name, fake)
-        _forbid(monkeypatch, api, "init", "synchronize", "current_device", "set_device", "reset_peak_memory_stats")
-
-    def _functions(self) -> dict[str, Callable[..., Any]]:
-        return {
+        functions: dict[str, Callable[..., Any]] = {
             "is_available": lambda: True,
-            "is_initialized": self._is_initialized,
-            "device_count": lambda: len(self.gpus),
-            "device": self._device,
-            "get_allocator_backend": lambda: self.backend,
+            "is_initialized": lambda: True,
+            "device_count": lambda: 1,
+            "device": contextlib.nullcontext,
             "memory_stats_as_nested_dict": self._stats,
-            "host_memory_stats_as_nested_dict": self._host_stats,
-            "get_device_properties": self._properties,
-            "get_per_process_memory_fraction": lambda index: self._with_context(index).fraction,
-            "mem_get_info": self._mem_get_info,
-            "is_current_stream_capturing": lambda: self.capturing,
-            "empty_cache": self._empty_cache,
+            "get_device_properties": lambda index: SimpleNamespace(total_memory=self.total),
+            "get_per_process_memory_fraction": lambda index: 1.0,
+            "mem_get_info": lambda index: (self.total - self.reserved, self.total),
+            "is_current_stream_capturing": lambda: False,
+            "empty_cache": lambda: setattr(self, "reserved", self.allocated),
         }
-
-    def _is_initialized(self) -> bool:
-        return self.initialized and self._pid == os.getpid()
-
-    def _with_context(self, index: int) -> FakeGpu:
-        gpu = self.gpus[index]
-        if not self._is_initialized() or not (gpu.has_context or gpu.reserved):
-            pytest.fail(f"the guard made a context on {self.kind}:{index}")
-        return gpu
-
-    @contextlib.contextmanager
-    def _device(self, index: int) -> Iterator[None]:
-        self._with_context(index)
-        previous, self.current = self.current, index
-        try:
-            yield
-        finally:
-            self.current = previous
+        for name, fake in functions.items():
+            _patch(monkeypatch, torch.xpu, name, fake)
+        forbidden = ("init", "synchronize", "current_device", "set_device", "reset_peak_memory_stats")
+        _forbid(monkeypatch, torch.xpu, *forbidden)
 
     def _stats(self, index: int) -> dict[str, Any]:
-        if not self._is_initialized():
-            return {}
-        if self.backend == "pluggable":
-            raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
-        gpu = self.gpus[index]
-        gpu.has_context = gpu.has_context or gpu.reserved > 0
-        segmented = self.backend == "native" and not self.expandable
-        return {
-            **{f"{name}_bytes": _pools(gpu.allocated, gpu.peak) for name in ("allocated", "active", "requested")},
-            "reserved_bytes": _pools(gpu.reserved),
-            "inactive_split_bytes": _pools(gpu.inactive_split if segmented else 0),
-            "segment": _pools(-(-gpu.reserved // (20 * MIB)) if segmented else 0),
-            "num_alloc_retries": gpu.retries,
-            "num_ooms": 0,
-        }
-
-    def _host_stats(self) -> dict[str, Any]:
-        if not self._is_initialized():
-            return {}
-        return {"active_bytes": _stat(self.pinned), "allocated_bytes": _stat(self.pinned + self.pinned_cached)}
-
-    def uuid(self, index: int) -> str:
-        return f"{index:08x}-1111-2222-3333-444444444444"
-
-    def _properties(self, index: int) -> SimpleNamespace:
-        uuid = {"uuid": self.uuid(index)} if self.has_uuid else {}
-        return SimpleNamespace(name="Fake GPU", total_memory=self._with_context(index).total, **uuid)
-
-    def _mem_get_info(self, index: int) -> tuple[int, int]:
-        gpu = self._with_context(index)
-        return max(0, gpu.total - gpu.used), gpu.total
-
-    def _empty_cache(self) -> None:
-        self._with_context(self.current)
-        if self.capturing:
-            pytest.fail("the guard emptied the cache during graph capture")
-        self.times_emptied += 1
-        for gpu in self.gpus:
-            gpu.reserved = gpu.allocated + gpu.inactive_split
+        in_use = {f"{name}_bytes": _pools(self.allocated, self.peak) for name in ("allocated", "active", "requested")}
+        return in_use | {"reserved_bytes": _pools(self.reserved)}
 
 
-class FakeXpu(FakeCuda):
-    """`torch.xpu`, which has no choice of backend and no pinned statistics."""
-
-    kind = "xpu"
-
-    def _functions(self) -> dict[str, Callable[..., Any]]:
-        functions = super()._functions()
-        del functions["get_allocator_backend"], functions["host_memory_stats_as_nested_dict"]
-        return functions
-
-
-class FakeMps(FakeGpu):
+class FakeMps(_Memory):
     """`torch.mps`."""
 
     def __init__(self, monkeypatch: pytest.MonkeyPatch, total: int = 16 * GIB, *, allocated: int = 0) -> None:
         super().__init__(total, allocated)
         _patch(monkeypatch, torch.backends.mps, "is_available", lambda: True)
         _patch(monkeypatch, torch.mps, "current_allocated_memory", lambda: self.allocated)
-        _patch(monkeypatch, torch.mps, "driver_allocated_memory", lambda: self.reserved + self.outside)
+        _patch(monkeypatch, torch.mps, "driver_allocated_memory", lambda: self.reserved)
         _patch(monkeypatch, torch.mps, "recommended_max_memory", lambda: self.total)
         _patch(monkeypatch, torch.mps, "empty_cache", lambda: setattr(self, "reserved", self.allocated))
         _forbid(monkeypatch, torch.mps, "synchronize")
 
 
-class FakeNvml:
-    """`pynvml` over a FakeCuda's devices.
+class NvmlFaults:
+    """Changes the answers of the simulated GPU's NVML, and counts its starts and stops.
 
     `listing` is how the driver lists this process: "own" pid, the "host" pid of a container, "zero" bytes,
     "none" for a size as on Windows, or "unsupported". Set `error` to an NVML error code to fail every call.
     """
 
-    def __init__(self, monkeypatch: pytest.MonkeyPatch, cuda: FakeCuda, *, listing: str = "own", v2: bool = True):
-        self.cuda, self.listing, self.v2 = cuda, listing, v2
+    def __init__(self, monkeypatch: pytest.MonkeyPatch, *, listing: str = "own", v2: bool = True) -> None:
+        torch.cuda.init()  # Torch would count its devices through NVML until then.
+        self.listing, self.v2 = listing, v2
         self.error: int | None = None
         self.prefix = "GPU"
-        self.names = ["Fake GPU"] * len(cuda.gpus)
         self.inits = self.shutdowns = 0
-        monkeypatch.setattr(pynvml, "nvmlInit", self._init)
-        monkeypatch.setattr(pynvml, "nvmlShutdown", self._shutdown)
-        for name, fake in {
-            "GetCount": lambda: len(cuda.gpus),
-            "GetName": lambda gpu: self.names[cuda.gpus.index(gpu)],
-            "GetHandleByIndex": cuda.gpus.__getitem__,
-            "GetHandleByUUID": self._by_uuid,
-            "GetMemoryInfo": self._memory,
-            "GetComputeRunningProcesses": self._processes,
+        for name, change in {
+            "nvmlInit": self._init,
+            "nvmlDeviceGetHandleByUUID": self._by_uuid,
+            "nvmlDeviceGetMemoryInfo": self._memory,
+            "nvmlDeviceGetComputeRunningProcesses": self._processes,
         }.items():
-            monkeypatch.setattr(pynvml, f"nvmlDevice{name}", self._checked(fake))
+            monkeypatch.setattr(pynvml, name, self._changed(getattr(pynvml, name), change))
+        monkeypatch.setattr(pynvml, "nvmlShutdown", self._shutdown)
 
-    def _init(self) -> None:
-        if self.error is not None:
-            raise pynvml.NVMLError(self.error)
+    def _changed(self, real: Callable[..., Any], change: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            if self.error is not None:
+                raise pynvml.NVMLError(self.error)
+            if change != self._init and self.inits == self.shutdowns:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_UNINITIALIZED)
+            return change(real, *args)
+
+        return call
+
+    def _init(self, real: Callable[..., Any]) -> None:
+        real()
         self.inits += 1
 
     def _shutdown(self) -> None:
@@ -241,33 +146,23 @@ class FakeNvml:
             pytest.fail("the guard shut NVML down more often than it started it")
         self.shutdowns += 1
 
-    def _checked(self, fake: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self.error is not None or self.inits == self.shutdowns:
-                raise pynvml.NVMLError(self.error or pynvml.NVML_ERROR_UNINITIALIZED)
-            return fake(*args, **kwargs)
+    def _by_uuid(self, real: Callable[..., Any], uuid: str) -> Any:
+        if not uuid.startswith(self.prefix):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return real("GPU" + uuid.removeprefix(self.prefix))
 
-        return call
-
-    def _by_uuid(self, uuid: str) -> FakeGpu:
-        for index, gpu in enumerate(self.cuda.gpus):
-            if uuid == f"{self.prefix}-{self.cuda.uuid(index)}":
-                return gpu
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-
-    def _memory(self, gpu: FakeGpu, version: int | None = None) -> Any:
-        free = max(0, gpu.total - gpu.used - DRIVER_RESERVED)
-        if not version:
-            return pynvml.c_nvmlMemory_t(gpu.total, free, gpu.used + DRIVER_RESERVED)
-        if not self.v2 or version != pynvml.nvmlMemory_v2:
+    def _memory(self, real: Callable[..., Any], handle: Any, version: int | None = None) -> Any:
+        if version and not (self.v2 and version == pynvml.nvmlMemory_v2):
             raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-        return pynvml.c_nvmlMemory_v2_t(version, gpu.total, DRIVER_RESERVED, free, gpu.used)
+        memory = real(handle, version)
+        memory.used += 0 if version else DRIVER_RESERVED
+        return memory
 
-    def _processes(self, gpu: FakeGpu) -> list[SimpleNamespace]:
+    def _processes(self, real: Callable[..., Any], handle: Any) -> list[Any]:
         if self.listing == "unsupported":
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        size = {"zero": 0, "none": None}.get(self.listing, gpu.reserved + gpu.outside)
-        return [
-            SimpleNamespace(pid=os.getpid() + 1, usedGpuMemory=gpu.other_processes),
-            SimpleNamespace(pid=os.getpid() + (2 if self.listing == "host" else 0), usedGpuMemory=size),
-        ]
+        processes = real(handle)
+        own = next(process for process in processes if process.pid == os.getpid())
+        own.pid += 2 if self.listing == "host" else 0
+        own.usedGpuMemory = {"zero": 0, "none": None}.get(self.listing, own.usedGpuMemory)
+        return processes
