@@ -196,3 +196,18 @@ def stop_cuda_history() -> None:
 
 def dump_cuda_snapshot(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
+
+
+def idle_bytes_in_private_pools(index: int) -> int:
+    """The free memory of a device's graph pools that is not counted as split. This walks every block."""
+    try:
+        segments = torch.cuda.memory_snapshot(include_traces=False)
+    except TypeError:  # Older releases always copy the history too.
+        segments = torch.cuda.memory_snapshot()
+    return sum(
+        segment["total_size"] - segment["active_size"]
+        for segment in segments
+        if segment["device"] == index
+        and any(segment["segment_pool_id"])
+        and (segment["is_expandable"] or not segment["active_size"])
+    )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from leakguard.model.sample import Ceiling, Sample
+from leakguard.probes import cache
 
 _CALLS_PER_DISCOVERY = 32
 _SIGNALS = (
@@ -22,7 +23,9 @@ _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYT
 _OUT_OF_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|MPS backend out of memory"
     r"|(CUDA|HIP)( driver)?( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"|Triton Error \[(CUDA|HIP)\]: .*out of memory"
 )
+_NCCL_OUT_OF_MEMORY = re.compile(r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (host alloc|calloc|malloc)")
 
 
 def _expandable_segments() -> bool:
@@ -50,6 +53,7 @@ class _CachingAllocator:
         self._readable = hasattr(self._api, "memory_stats_as_nested_dict")
         self._expandable = _expandable_segments()
         self._pinned_names = _pinned_names()
+        self._pools: dict[int, cache.PrivatePools] = {}
 
     def exists(self) -> bool:
         return bool(self._api.device_count())
@@ -116,15 +120,23 @@ class _CachingAllocator:
 
     def _ceiling(self, index: int) -> Ceiling:
         stats = self._stats(index)
+        reserved = stats["reserved_bytes"]["all"]["current"]
         total, outside = self._api.get_device_properties(index).total_memory, 0
         if hasattr(self._api, "mem_get_info") and not self._capturing(index):
             with contextlib.suppress(RuntimeError):  # some Intel GPUs cannot tell their free memory
                 free, total = self._api.mem_get_info(index)
-                outside = max(0, total - free - stats["reserved_bytes"]["all"]["current"])
+                outside = max(0, total - free - reserved)
         capacity = total * getattr(self._api, "get_per_process_memory_fraction", lambda index: 1.0)(index)
         # The fraction caps the allocator alone, so memory outside it first fills the rest of the device.
-        used = stats["allocated_bytes"]["all"]["current"] + max(0, outside - (total - capacity))
+        used = reserved - self._releasable(index, stats, total) + max(0, outside - (total - capacity))
         return Ceiling(f"{self._kind}:{index}", capacity, used)
+
+    def _releasable(self, index: int, stats: Any, total: float) -> int:
+        """The cache that the allocator would give back to the driver before it failed."""
+        if self._kind != "cuda" or self._backend() != "native":  # The others have no snapshot to show their pools.
+            return cache.idle_bytes(stats)
+        pools = self._pools.setdefault(index, cache.PrivatePools(index))
+        return cache.idle_bytes(stats) - pools.idle_bytes(stats, total)
 
     def _capturing(self, index: int) -> bool:
         with self._api.device(index):
@@ -217,7 +229,7 @@ class DeviceProbe:
         return allocator.devices() if (allocator := self._active()) else []
 
     def ceilings(self) -> list[Ceiling]:
-        """One for each device in use. Its headroom is what tensors could still get, cached blocks included."""
+        """One for each device in use. Its headroom is free memory and the cache that the allocator can release."""
         return allocator.ceilings() if (allocator := self._active()) else []
 
     def absent(self) -> dict[str, str]:
@@ -241,4 +253,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is a failed allocation, on the host or on a device."""
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    return _says(error, _OUT_OF_MEMORY) or _says(error, _NCCL_OUT_OF_MEMORY)
+
+
+def is_recoverable(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation that a run can outlive. NCCL's leaves its process group unusable."""
+    return is_out_of_memory(error) and not _says(error, _NCCL_OUT_OF_MEMORY)
+
+
+def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
+    return isinstance(error, RuntimeError) and pattern.search(str(error)) is not None
