@@ -5,16 +5,23 @@ from contextlib import closing
 
 from typing_extensions import Self
 
+import torch
+
 from leakguard import alerts
 from leakguard.fuse import Fuse
 from leakguard.inspect import leftovers
+from leakguard.inspect.heap import sizes
+from leakguard.inspect.quiet import hands_off
 from leakguard.mitigate.frames import clear_frames
 from leakguard.model.sample import MIB
 from leakguard.probes import device, heap
+from leakguard.probes.graph import has_graph
+from leakguard.probes.workspaces import Workspaces
 from leakguard.wording import plain, size
 
 _WORTH_A_SEARCH = 4 * MIB
 _WORTH_A_WARNING = 16 * MIB  # Less is often a library's workspace, made on first use.
+_WORKSPACES = Workspaces()
 
 
 class Attempt:
@@ -23,7 +30,7 @@ class Attempt:
     failed = False
     """The block ran out of memory."""
     unreturned_bytes = 0
-    """After a failure, this many more host and device bytes are in use than before the block."""
+    """After a failure, this many more host and device bytes are in use than before the block, cuBLAS's aside."""
     _holders: str | None = None
 
     def __enter__(self) -> Self:
@@ -32,7 +39,7 @@ class Attempt:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if error is None or not device.is_out_of_memory(error):
+        if error is None or not device.is_recoverable(error):
             return False
         self.failed = True
         clear_frames(error)
@@ -54,7 +61,10 @@ class Attempt:
         gc.collect()
         device.empty_cache()
         heap.trim()
-        self.unreturned_bytes = int(sum(max(0, now - then) for now, then in zip(_in_use(), self._before, strict=True)))
+        on_host, on_device = (max(0, now - then) for now, then in zip(_in_use(), self._before, strict=True))
+        if on_device >= _WORTH_A_SEARCH:
+            on_device -= _WORKSPACES.claim(_beyond_tensors(on_device, made))
+        self.unreturned_bytes = int(on_host + on_device)
         if self.unreturned_bytes >= _WORTH_A_SEARCH:
             self._holders = leftovers.holders(made, self.unreturned_bytes)
 
@@ -64,10 +74,21 @@ def _in_use() -> tuple[float, float]:
         return probe.in_use(), device.DeviceProbe().allocated() or 0
 
 
+def _beyond_tensors(device_bytes: float, made: set[int]) -> float:
+    """The part of these bytes that neither the tensors with the ids in `made` nor their graphs can hold."""
+    with hands_off():
+        tensors = [each for each in gc.get_objects() if id(each) in made and issubclass(type(each), torch.Tensor)]
+        if any(map(has_graph, tensors)):
+            return 0
+        blocks = {block.identity: block for tensor in tensors for block in sizes.blocks(tensor)}
+    return device_bytes - sum(block.size for block in blocks.values() if block.place != sizes.HOST)
+
+
 def recover_from_oom() -> Attempt:
     """Swallow an out-of-memory error, of the host or a device, and give back what the failed block held.
 
-    Any other error gets through. If much does not come back, a `LeakWarning` says who holds it.
+    Any other error gets through, and so does NCCL's, after which the process group is unusable. If much does not
+    come back, a `LeakWarning` says who holds it.
 
     >>> with leakguard.recover_from_oom() as attempt:
     ...     train_on(batch)

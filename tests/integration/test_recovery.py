@@ -89,3 +89,20 @@ def test_other_errors_get_through(error):
     with pytest.raises(type(error)), leakguard.recover_from_oom() as attempt:
         raise error
     assert (attempt.failed, attempt.unreturned_bytes) == (False, 0)
+
+
+def test_tritons_out_of_memory_error_is_swallowed():
+    with leakguard.recover_from_oom() as attempt:
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+    assert attempt.failed
+
+
+@pytest.mark.parametrize("text", ["Cuda failure 'out of memory'", "Failed to CUDA calloc 10485760 bytes"])
+@isolated
+def test_nccls_out_of_memory_error_is_explained_and_never_swallowed(text):
+    error = RuntimeError(f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{text}")
+    with pytest.raises(RuntimeError) as raised, leakguard.watch() as guard, leakguard.recover_from_oom() as attempt:
+        guard.step()
+        raise error
+    assert raised.value is error and not attempt.failed
+    assert [(finding.cause, finding.signal) for finding in guard.findings] == [("step-too-large", "device_allocated")]
