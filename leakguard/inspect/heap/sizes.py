@@ -15,7 +15,10 @@ from leakguard.model.sample import HOST
 from leakguard.torch_private import TensorBase
 
 TENSOR_BYTES = 400
-"""A tensor's own structures in host memory, whatever its device."""
+"""A host tensor's own structures."""
+DEVICE_TENSOR_BYTES = 830
+"""The host memory behind a device tensor, which includes the allocator's record of its block."""
+_DEVICE_BLOCK_BYTES = 512
 NODE_BYTES = 600
 _OBJECT_HEADER = 16
 
@@ -53,13 +56,23 @@ def stored_bytes(tensors: Iterable[torch.Tensor]) -> float:
 
 def _block(tensor: torch.Tensor, place: str) -> Block:
     identity, size, shared = torch_private.storage_of(tensor)
-    return Block(identity, place, size, TensorBase.numel(tensor) * TensorBase.element_size(tensor), shared)
+    used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
+    if place.startswith(("cuda", "xpu")):
+        # Were only the storage rounded, every scalar would look like a view that pins a larger base.
+        size, used = _whole_blocks(size), _whole_blocks(used)
+    return Block(identity, place, size, used, shared)
+
+
+def _whole_blocks(size: int) -> int:
+    """The caching allocator hands out nothing smaller than a block."""
+    return -(-size // _DEVICE_BLOCK_BYTES) * _DEVICE_BLOCK_BYTES
 
 
 def own_bytes(thing: Any, layout: Layout) -> int:
     """The object's host memory, without what it refers to. An array counts its data if it owns them."""
     if layout.kind is Kind.TENSOR:
-        return TENSOR_BYTES
+        is_on_device = TensorBase.is_cuda.__get__(thing) or TensorBase.is_xpu.__get__(thing)
+        return DEVICE_TENSOR_BYTES if is_on_device else TENSOR_BYTES
     try:
         if issubclass(layout.cls, mmap.mmap):
             return mmap.mmap.__len__(thing) if _is_anonymous(thing) else 0
