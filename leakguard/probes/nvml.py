@@ -51,6 +51,11 @@ def _find_handle_without_uuid(nvml: Any, index: int) -> Any:
     return handles[int(entry)]
 
 
+def _reserved_bytes(names: list[str]) -> int:
+    stats = (torch.cuda.memory_stats_as_nested_dict(torch.device(name)) for name in names)
+    return sum(each["reserved_bytes"]["all"]["current"] for each in stats)
+
+
 class NvmlProbe:
     """This probe sums `device_driver` over the CUDA devices in use. `read` raises RuntimeError if NVML fails them."""
 
@@ -79,10 +84,16 @@ class NvmlProbe:
             handles = [self._handle(name) for name in names]
             if not self._settled:
                 self._settle(handles)
+            reserved = _reserved_bytes(names)
             sizes = [self._own_bytes(handle) if self.per_process else self._used_bytes(handle) for handle in handles]
         except self._nvml.NVMLError as error:
             raise RuntimeError(f"NVML could not read the memory of {', '.join(names)}: {error}") from error
-        return {"device_driver": sum(sizes)} if all(sizes) else {}
+        if not all(sizes):
+            return {}
+        # Two signals that are sampled at different steps differ by the allocator's swings, so subtract them here.
+        if _reserved_bytes(names) != reserved:  # Another thread allocated during the read.
+            return {"device_driver": sum(sizes)}
+        return {"device_driver": sum(sizes), "device_outside": sum(sizes) - reserved}
 
     def _handle(self, name: str) -> Any:
         if name not in self._handles:

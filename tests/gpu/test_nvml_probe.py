@@ -137,3 +137,24 @@ def test_rocm_has_no_nvml_and_no_error():
     *_, probe = started()
     torch.version.hip = "6.2"
     assert (probe.read(), probe.absent()) == ({}, {"device_driver": "no NVIDIA GPU"})
+
+
+@on_simulated_gpu
+@isolated
+def test_memory_outside_the_allocator_moves_with_a_raw_malloc_and_not_with_the_cache():
+    *_, probe = started()
+    readings = [probe.read()]
+    for change in (lambda: device_block(4 * GIB), torch.cuda.empty_cache, lambda: raw_malloc(2 * MIB)):
+        change()
+        readings.append(probe.read())
+    assert [each["device_outside"] - CONTEXT for each in readings] == [0, 0, 0, 2 * MIB]
+
+
+@on_simulated_gpu
+@isolated
+def test_a_read_during_which_the_cache_grows_gives_no_difference():
+    *_, probe = started()
+    probe.read()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses
+    pynvml.nvmlDeviceGetComputeRunningProcesses = lambda handle: (device_block(4 * GIB), processes(handle))[1]
+    assert probe.read() == {"device_driver": 5 * GIB + CONTEXT}
