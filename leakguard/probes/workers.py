@@ -54,6 +54,9 @@ def _anon_bytes(pid: int, has_proc: bool) -> int:
     """The result is 0 if the process has ended, whether or not it has been reaped."""
     if has_proc:
         text = procfs.read_if_present(f"/proc/{pid}/statm")
+        if text and text.split()[2] == b"0":
+            # Python always maps files. gVisor shows no shared pages all the same, and only its smaps tells them apart.
+            return _smaps_sizes(pid).get(b"Anonymous") or procfs.Statm.parse(text).anon
         return procfs.Statm.parse(text).anon if text else 0
     try:
         return portable_memory(pid)[1]
@@ -67,12 +70,18 @@ def _stat(pid: int, field: int) -> int:
     return int(fields[field]) if fields else 0
 
 
-def _shared_bytes(pid: int, siblings: int) -> float | None:
-    """The anonymous memory that a worker still shares, given how many were forked from its parent."""
+def _smaps_sizes(pid: int) -> dict[bytes, int]:
+    """Bytes by field, summed over the process's mappings."""
     text = procfs.read_if_present(f"/proc/{pid}/smaps_rollup") or procfs.read_if_present(f"/proc/{pid}/smaps")
     sizes: dict[bytes, int] = {}
     for name, kib in _SMAPS_FIELD.findall(text):
         sizes[name] = sizes.get(name, 0) + int(kib) * KIB
+    return sizes
+
+
+def _shared_bytes(pid: int, siblings: int) -> float | None:
+    """The anonymous memory that a worker still shares, given how many were forked from its parent."""
+    sizes = _smaps_sizes(pid)
     if not (anon := sizes.get(b"Anonymous")):
         return None
     if b"Pss_Anon" in sizes:

@@ -299,6 +299,24 @@ def test_inherited_memory_is_not_the_workers_own(monkeypatch, kernel):
         assert WorkersProbe().read()["worker_memory"] == about(unique / MIB, 16)
 
 
+def test_under_gvisor_a_mapped_file_is_not_the_workers_own(monkeypatch):
+    read = procfs.read_if_present
+
+    def as_gvisor(path):
+        text = b"" if "rollup" in path else read(path)
+        if path.endswith("/statm"):  # It counts a mapped dataset of a GiB as resident, and nothing as shared.
+            virtual, in_memory, _, *rest = text.split()
+            return b" ".join([virtual, b"%d" % (int(in_memory) + GIB // mmap.PAGESIZE), b"0", *rest])
+        return text.replace(b"Shared_Dirty", b"Private_Dirty")
+
+    with loading(Items()):
+        on_linux = WorkersProbe().read()["worker_anon"]
+        monkeypatch.setattr(procfs, "read_if_present", as_gvisor)
+        sample = WorkersProbe().read()
+    assert sample["worker_anon"] == about(on_linux / MIB)
+    assert sample["worker_memory"] <= sample["worker_anon"]
+
+
 def test_one_and_the_same_worker_of_a_loader_is_walked(walks):
     probe = WorkersProbe()
     with loading(Items("copy-on-read"), count=4) as batches:
