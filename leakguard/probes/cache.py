@@ -31,22 +31,25 @@ class PrivatePools:
     """The idle memory in the private pools of one CUDA device.
 
     Only a snapshot shows it, and a snapshot walks every block under the allocator's lock. So one is taken only when
-    idle memory has moved, and more rarely each time that it shows nothing new.
+    idle memory has changed, and more rarely each time that it shows nothing new.
     """
 
     def __init__(self, index: int) -> None:
         self._index = index
-        self._idle_in_pools = self._idle_at_snapshot = 0
+        self._idle_in_pools = self._idle_at_snapshot = self._released_at_snapshot = 0
         self._gap, self._readings_left = _SHORTEST_GAP, 0
 
     def idle_bytes(self, stats: Any, total: float) -> int:
         pools = stats.get("reserved_bytes_by_private_pools")  # Torch gives this from 2.13.
         if pools is not None and not any(pool["all"]["current"] for pool in pools.values()):
             return 0
-        idle = idle_bytes(stats)
+        # A capture first empties the cache, so its pool can take the place of as much idle memory.
+        idle, released = idle_bytes(stats), stats["reserved_bytes"]["all"]["freed"]
+        moved = max(abs(idle - self._idle_at_snapshot), min(idle, released - self._released_at_snapshot))
         self._readings_left -= 1
-        if self._readings_left <= 0 and abs(idle - self._idle_at_snapshot) >= _WORTH_A_SNAPSHOT * total:
+        if self._readings_left <= 0 and moved >= _WORTH_A_SNAPSHOT * total:
             found = torch_private.idle_bytes_in_private_pools(self._index)
             self._gap = min(2 * self._gap, _LONGEST_GAP) if found == self._idle_in_pools else _SHORTEST_GAP
-            self._idle_in_pools, self._idle_at_snapshot, self._readings_left = found, idle, self._gap
+            self._idle_in_pools, self._readings_left = found, self._gap
+            self._idle_at_snapshot, self._released_at_snapshot = idle, released
         return min(idle, self._idle_in_pools)
