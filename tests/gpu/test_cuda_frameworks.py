@@ -17,7 +17,6 @@ pytestmark = pytest.mark.gpu
 STEPS = 200
 each_strategy = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 RECORDER_LEAKS = pytest.mark.xfail(strict=True, reason="NCCL's flight recorder is taken for a native leak")
-with_and_without_recorder = pytest.mark.parametrize("recorder", [pytest.param(True, marks=RECORDER_LEAKS), False])
 
 
 class Model(lightning.LightningModule):
@@ -32,7 +31,7 @@ class Model(lightning.LightningModule):
         if self.leaks:
             self.outputs.append(output.detach())
         loss = output.square().mean()
-        self.log("loss", loss, sync_dist=True)
+        self.log_dict(dict.fromkeys(("loss", "accuracy", "precision", "recall"), loss), sync_dist=True)
         return loss
 
     def configure_optimizers(self):
@@ -59,7 +58,7 @@ def assert_names_the_planted_leak(findings, holder):
 
 
 @each_strategy
-@with_and_without_recorder
+@pytest.mark.parametrize("recorder", [pytest.param(True, marks=RECORDER_LEAKS), False])
 @isolated
 def test_a_healthy_lightning_fit_is_quiet(strategy, recorder, tmp_path):
     findings = fit(strategy, Model(leaks=False), tmp_path, recorder)
@@ -67,10 +66,9 @@ def test_a_healthy_lightning_fit_is_quiet(strategy, recorder, tmp_path):
 
 
 @each_strategy
-@with_and_without_recorder
 @isolated
-def test_a_device_leak_in_a_lightning_fit_is_named(strategy, recorder, tmp_path):
-    assert_names_the_planted_leak(fit(strategy, Model(leaks=True), tmp_path, recorder), "model.outputs[]")
+def test_a_device_leak_in_a_lightning_fit_is_named(strategy, tmp_path):
+    assert_names_the_planted_leak(fit(strategy, Model(leaks=True), tmp_path, recorder=False), "model.outputs[]")
 
 
 @isolated

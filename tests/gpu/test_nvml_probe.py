@@ -135,6 +135,7 @@ def test_a_driver_that_fails_later_is_an_error_and_is_still_shut_down():
 @isolated
 def test_rocm_has_no_nvml_and_no_error():
     *_, probe = started()
+    probe.read()  # Torch could not count its devices after the next line.
     torch.version.hip = "6.2"
     assert (probe.read(), probe.absent()) == ({}, {"device_driver": "no NVIDIA GPU"})
 
