@@ -31,7 +31,7 @@ class Model(lightning.LightningModule):
         if self.leaks:
             self.outputs.append(output.detach())
         loss = output.square().mean()
-        self.log_dict(dict.fromkeys(("loss", "accuracy", "precision", "recall"), loss), sync_dist=True)
+        self.log("loss", loss, sync_dist=True)
         return loss
 
     def configure_optimizers(self):
