@@ -15,21 +15,46 @@ from leakguard.model.evidence import Failure
 from leakguard.model.holder import GRAPHS
 from leakguard.model.path import Path
 from leakguard.model.sample import GIB, KIB, MIB
+from leakguard.probes.device import NCCL_OUT_OF_MEMORY
 from leakguard.wording import holdings
 
-_REQUEST = re.compile(r"(?:tried|unable) to allocate ([\d.]+) (bytes|[KMG]i?B)", re.IGNORECASE)
-_ON_DEVICE = re.compile(r"CUDA|HIP|MPS|XPU|CUBLAS|CUDNN")
+_SIZE = r"([\d.]+) (bytes|[KMG]i?B)"
+_REQUEST = re.compile(rf"(?:(?:tried|unable) to allocate|Failed to CUDA \w+(?: alloc| async)?) {_SIZE}", re.IGNORECASE)
+_FREE, _ALLOWED = re.compile(rf"{_SIZE} is free"), re.compile(rf"{_SIZE} allowed")
+_ALLOCATED = re.compile(rf"{_SIZE} is allocated by PyTorch")
+_CACHED = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
+_ON_DEVICE = re.compile(r"CUDA(?! host)|Cuda failure|HIP|MPS|XPU|CUBLAS|CUDNN")
+_INDEX = re.compile(r"GPU (\d+) has a total")
 _TEMPORARIES = Path("the failed step's temporaries")
 
 
 def describe(error: BaseException, roots: Roots) -> Failure:
-    match, notes = _REQUEST.search(str(error)), []
-    requested = float(match[1]) * {"b": 1, "k": KIB, "m": MIB, "g": GIB}[match[2][0].lower()] if match else None
+    notes = []
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     failed_at = next((site(file, line) for file, line in reversed(lines) if is_user_file(file)), None)
     with passed_over("counting the holders"), hands_off():  # There may be no memory left to count in.
         notes = _holders(error, roots)
-    return Failure(bool(_ON_DEVICE.search(str(error))), requested, failed_at, tuple(notes))
+    return read_message(str(error))._replace(site=failed_at, notes=tuple(notes))
+
+
+def read_message(text: str) -> Failure:
+    free, allowed, allocated, cached = (_bytes(each, text) for each in (_FREE, _ALLOWED, _ALLOCATED, _CACHED))
+    if free is not None and allowed is not None:  # The run has set itself a fraction of the device.
+        free = min(free, max(0, allowed - (allocated or 0) - (cached or 0)))
+    index = _INDEX.search(text)
+    return Failure(
+        bool(_ON_DEVICE.search(text)),
+        _bytes(_REQUEST, text),
+        device=f"{'xpu' if 'XPU' in text else 'cuda'}:{index[1]}" if index else None,
+        free_bytes=free,
+        cached_bytes=cached,
+        library="NCCL" if NCCL_OUT_OF_MEMORY.search(text) else "Triton" if "Triton Error" in text else None,
+    )
+
+
+def _bytes(pattern: re.Pattern[str], text: str) -> float | None:
+    match = pattern.search(text)
+    return float(match[1]) * {"b": 1, "k": KIB, "m": MIB, "g": GIB}[match[2][0].lower()] if match else None
 
 
 def _holders(error: BaseException, roots: Roots) -> list[str]:

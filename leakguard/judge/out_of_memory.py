@@ -2,53 +2,132 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from leakguard.judge.run import Run
 from leakguard.judge.trend import find_trend
 from leakguard.model.evidence import Failure
 from leakguard.model.finding import Finding, fingerprint
-from leakguard.model.sample import Sample
+from leakguard.model.sample import HOST, Sample
 from leakguard.wording import holdings, size
+
+_SMALLER_STEP = "use a smaller batch, gradient accumulation, activation checkpointing or mixed precision"
+
+
+class _Cause(NamedTuple):
+    name: str
+    title: str
+    fix: str
+    note: str | None = None
 
 
 def explain(failure: Failure, run: Run, sample: Sample, leaks: Sequence[Finding]) -> Finding:
     """`leaks` are the findings and candidates so far. `sample` was taken after the error."""
-    policy, wanted, on_device = run.policy, failure.requested_bytes, failure.on_device
-    place, signal = ("device", "device_allocated") if on_device else ("host", "host_heap")
-    ceilings = run.evidence.room.devices if on_device else run.evidence.room.host
-    shortfall = (wanted or 0) - min((ceiling.headroom for ceiling in ceilings), default=0)
-    rises = {name: trend.rise for name, trend in run.trends.items()}
-    early = run.history.get(f"early_{place}")
-    onset = early and find_trend(early, policy.floors[signal], policy, policy.establishing_snapshots)
-    in_use = max(onset.rise if onset else 0, rises.get(signal, 0))
-    grown = in_use if on_device else max(in_use, rises.get("host_anon", 0))
-    cached, free = sample.get("device_reserved", 0) - sample.get("device_allocated", 0), sample.get("heap_free", 0)
-    notes = [f"the allocation that failed was {size(wanted)}"] if wanted else []
+    place, signal = ("device", "device_allocated") if failure.on_device else ("host", "host_heap")
+    notes, in_use = _notes(failure, run), _rise_in_use(run, place, signal)
+    grown = _growth(failure, run, in_use, leaks)
+    cause = _splintered_heap(failure, run, sample, in_use)
+    if cause is None and grown >= max(run.policy.leaked_bytes, _shortfall(failure, run)):
+        note = f"{place} memory had grown steadily, by {size(grown)}"
+        if leak := _likeliest(failure, leaks):
+            title, notes = f"out of memory because of a leak: {leak.title}", (*leak.notes, note, *notes)
+            return replace(leak, title=title, notes=notes, steps_to_oom=None, minutes_to_oom=None)
+        fix = "it is probably in the largest holders below; or run with a smaller batch, which gives the search time"
+        cause = _Cause("unknown", "out of memory because of a leak, which came too fast to be traced", fix, note)
+    cause = cause or _outside_the_allocator(failure, sample) or _splintered_cache(failure)
+    name, title, fix, first = cause or _Cause(
+        "step-too-large", "out of memory because one step is too large; growth does not explain it", _SMALLER_STEP
+    )
+    notes = (first, *notes) if first else notes
+    return Finding(name, signal, title, fingerprint(name, signal), created_at=failure.site, fix=fix, notes=notes)
+
+
+def _notes(failure: Failure, run: Run) -> tuple[str, ...]:
+    wanted, where = failure.requested_bytes, f", on {failure.device}" if failure.device else ""
+    notes = [f"the allocation that failed was {size(wanted)}{where}"] if wanted else []
+    if failure.library == "NCCL":
+        notes.append("NCCL's process group cannot be used after this error, so the job must be restarted")
     notes += failure.notes
     if not failure.notes and run.searches.largest:
         notes.append(f"largest holders at the last search: {holdings(run.searches.largest)}")
-    splintered = max(
-        policy.splinter_factor * max(wanted or 0, policy.leaked_bytes), policy.splinter_growth_factor * in_use
+    return tuple(notes)
+
+
+def _rise(run: Run, signal: str) -> float:
+    return run.trends[signal].rise if signal in run.trends else 0
+
+
+def _rise_in_use(run: Run, place: str, signal: str) -> float:
+    policy, early = run.policy, run.history.get(f"early_{place}")
+    onset = early and find_trend(early, policy.floors[signal], policy, policy.establishing_snapshots)
+    return max(onset.rise if onset else 0, _rise(run, signal))
+
+
+def _growth(failure: Failure, run: Run, in_use: float, leaks: Sequence[Finding]) -> float:
+    """The growth of the memory that ran out. Signals are sums over devices, so only a leak tells which one grew."""
+    if not failure.on_device:
+        return max(in_use, _rise(run, "host_anon"))
+    devices = {ceiling.name for ceiling in run.evidence.room.devices}
+    growing = devices & {place for leak in leaks for place in leak.growth}
+    if failure.device and growing and failure.device not in growing:
+        return 0
+    return in_use + (_rise(run, "device_outside") if run.evidence.driver_is_ours else 0)
+
+
+def _shortfall(failure: Failure, run: Run) -> float:
+    """How much more memory would have let the allocation succeed."""
+    free = failure.free_bytes
+    if free is None:
+        ceilings = run.evidence.room.devices if failure.on_device else run.evidence.room.host
+        named = [ceiling for ceiling in ceilings if ceiling.name == failure.device]
+        free = min((ceiling.headroom for ceiling in named or ceilings), default=0)
+    return (failure.requested_bytes or 0) - free
+
+
+def _likeliest(failure: Failure, leaks: Sequence[Finding]) -> Finding | None:
+    """The fastest leak that goes on, first of those in the memory that ran out."""
+
+    def rates(leak: Finding) -> tuple[float, float]:
+        here = leak.growth.get(failure.device or "", 0) if failure.on_device else leak.growth.get(HOST, 0)
+        return here, leak.bytes_per_step or 0
+
+    return max((each for each in leaks if not (each.mitigation and each.mitigation.cured)), key=rates, default=None)
+
+
+def _splintered_heap(failure: Failure, run: Run, sample: Sample, in_use: float) -> _Cause | None:
+    policy, wanted, free = run.policy, failure.requested_bytes, sample.get("heap_free", 0)
+    if failure.on_device or not wanted:
+        return None
+    if free < max(policy.splinter_factor * max(wanted, policy.leaked_bytes), policy.splinter_growth_factor * in_use):
+        return None
+    return _Cause(
+        "fragmentation",
+        "out of memory because the host's heap is fragmented",
+        "keep Python numbers in place of many small tensors, or set MALLOC_MMAP_THRESHOLD_=65536",
+        f"{size(free)} of the heap is free, in pieces that are all too small",
     )
-    if not on_device and wanted and free >= splintered:
-        cause, title = "fragmentation", "out of memory because the host's heap is fragmented"
-        fix = "keep Python numbers in place of many small tensors, or set MALLOC_MMAP_THRESHOLD_=65536"
-        notes.insert(0, f"{size(free)} of the heap is free, in pieces that are all too small")
-    elif grown >= max(policy.leaked_bytes, shortfall):
-        notes.insert(0, f"{place} memory had grown steadily, by {size(grown)}")
-        uncured = [each for each in leaks if not (each.mitigation and each.mitigation.cured)]
-        if leak := max(uncured, key=lambda finding: finding.bytes_per_step or 0, default=None):
-            title = f"out of memory because of a leak: {leak.title}"
-            return replace(leak, title=title, notes=(*leak.notes, *notes), steps_to_oom=None, minutes_to_oom=None)
-        cause, title = "unknown", "out of memory because of a leak, which came too fast to be traced"
-        fix = "it is probably in the largest holders below; or run with a smaller batch, which gives the search time"
-    elif on_device and wanted and cached >= wanted:
-        cause, title = "fragmentation", "out of memory because of fragmentation"
-        fix = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes"
-        notes.insert(0, f"{size(cached)} is reserved but free, in pieces that are all too small")
-    else:
-        cause, title = "step-too-large", "out of memory because one step is too large; growth does not explain it"
-        fix = "use a smaller batch, gradient accumulation, activation checkpointing or mixed precision"
-    return Finding(
-        cause, signal, title, fingerprint(cause, signal), created_at=failure.site, fix=fix, notes=tuple(notes)
+
+
+def _splintered_cache(failure: Failure) -> _Cause | None:
+    """Only the error's own figure counts: later ones include what the failed step has freed, and other devices."""
+    if not (failure.requested_bytes and failure.cached_bytes) or failure.cached_bytes < failure.requested_bytes:
+        return None
+    return _Cause(
+        "fragmentation",
+        "out of memory because of fragmentation",
+        "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
+        f"{size(failure.cached_bytes)} is reserved but free, in pieces that are all too small",
+    )
+
+
+def _outside_the_allocator(failure: Failure, sample: Sample) -> _Cause | None:
+    """Torch releases its cache when its own allocation fails, and not when a library's does."""
+    if not (failure.library and failure.on_device):
+        return None
+    cached = sample.get("device_reserved", 0) - sample.get("device_allocated", 0)
+    return _Cause(
+        "step-too-large",
+        f"out of memory in {failure.library}, which allocates outside torch's cache; growth does not explain it",
+        f"leave it room with torch.cuda.set_per_process_memory_fraction(0.9); or {_SMALLER_STEP}",
+        f"torch keeps {size(cached)} reserved but free, which {failure.library} cannot use" if cached else None,
     )

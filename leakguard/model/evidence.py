@@ -78,6 +78,11 @@ class Failure(NamedTuple):
     requested_bytes: float | None = None
     site: Site | None = None
     notes: tuple[str, ...] = ()
+    # The rest is what the error itself says. By the time it arrives, the counters have changed.
+    device: str | None = None
+    free_bytes: float | None = None  # The allocator could have had this much more from the driver.
+    cached_bytes: float | None = None  # This was reserved but free, after all that could be released was.
+    library: str | None = None  # It allocates outside torch's allocator.
 
 
 @dataclass(frozen=True)

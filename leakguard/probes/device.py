@@ -4,13 +4,13 @@ Only the allocator's own counters are read until it shows memory on a device. An
 hundreds of MiB, on a device that the run does not use.
 """
 
-import contextlib
 import os
 import re
 from typing import Any
 
 import torch
 
+from leakguard.fuse import passed_over, raise_if_users
 from leakguard.model.sample import Ceiling, Sample
 from leakguard.probes import cache
 
@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|(CUDA|HIP)( driver)?( error:)? out of memory|(CUBLAS|HIPBLAS|CUDNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
     r"|Triton Error \[(CUDA|HIP)\]: .*out of memory"
 )
-_NCCL_OUT_OF_MEMORY = re.compile(r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (host alloc|calloc|malloc)")
+NCCL_OUT_OF_MEMORY = re.compile(r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (host alloc|calloc|malloc)")
 
 
 def _expandable_segments() -> bool:
@@ -59,7 +59,7 @@ class _CachingAllocator:
         return bool(self._api.device_count())
 
     def active(self) -> bool:
-        return self._readable and self._api.is_initialized()  # false in a forked child
+        return self._readable and self._api.is_initialized()  # This is false in a forked child.
 
     def _backend(self) -> str:
         return str(self._api.get_allocator_backend()) if self._kind == "cuda" else "native"
@@ -79,6 +79,7 @@ class _CachingAllocator:
                     if index in self._indices or self._stats(index)["reserved_bytes"]["all"]["current"]
                 ]
             except RuntimeError as error:
+                raise_if_users(error)
                 if self._backend() != "pluggable" and "getDeviceStats" not in str(error):
                     raise
                 self._readable, self._indices = False, []
@@ -108,6 +109,8 @@ class _CachingAllocator:
             # Expandable segments are not counted as segments, which also shows those turned on from code.
             if reserved and total("segment") and not self._expandable:
                 sample["device_fragmentation"] = total("inactive_split_bytes") / reserved
+        if all("inactive_split_bytes" in device for device in stats):
+            sample["device_split"] = total("inactive_split_bytes")
         return sample
 
     def _pinned(self) -> Sample:
@@ -123,7 +126,7 @@ class _CachingAllocator:
         reserved = stats["reserved_bytes"]["all"]["current"]
         total, outside = self._api.get_device_properties(index).total_memory, 0
         if hasattr(self._api, "mem_get_info") and not self._capturing(index):
-            with contextlib.suppress(RuntimeError):  # some Intel GPUs cannot tell their free memory
+            with passed_over("reading free device memory", RuntimeError):  # Some Intel GPUs cannot tell it.
                 free, total = self._api.mem_get_info(index)
                 outside = max(0, total - free - reserved)
         capacity = total * getattr(self._api, "get_per_process_memory_fraction", lambda index: 1.0)(index)
@@ -142,10 +145,13 @@ class _CachingAllocator:
         with self._api.device(index):
             return bool(getattr(self._api, "is_current_stream_capturing", bool)())
 
+    def is_capturing(self) -> bool:
+        return any(self._capturing(index) for index in self._in_use())
+
     def empty_cache(self) -> None:
         indices = self._in_use()
-        if indices and not any(self._capturing(index) for index in indices):
-            with self._api.device(indices[0]):  # empties every device, but needs a context on the current one
+        if indices and not self.is_capturing():
+            with self._api.device(indices[0]):  # It empties every device, but needs a context on the current one.
                 self._api.empty_cache()
 
     def absent(self) -> dict[str, str]:
@@ -176,7 +182,7 @@ class _Mps:
         return bool(torch.backends.mps.is_available())
 
     def active(self) -> bool:
-        if not self.exists() or self._pid != os.getpid():  # Metal cannot be used after a fork
+        if not self.exists() or self._pid != os.getpid():  # Metal cannot be used after a fork.
             return False
         self._used = self._used or torch.mps.current_allocated_memory() > 0
         return self._used
@@ -188,12 +194,16 @@ class _Mps:
         return torch.mps.current_allocated_memory()
 
     def read(self) -> Sample:
-        return {"device_allocated": self.allocated(), "device_driver": torch.mps.driver_allocated_memory()}
+        allocated, driver = self.allocated(), torch.mps.driver_allocated_memory()
+        return {"device_allocated": allocated, "device_driver": driver, "device_outside": driver - allocated}
 
     def ceilings(self) -> list[Ceiling]:
-        if not hasattr(torch.mps, "recommended_max_memory"):  # before torch 2.5
+        if not hasattr(torch.mps, "recommended_max_memory"):  # Torch has it from 2.5.
             return []
         return [Ceiling("mps:0", torch.mps.recommended_max_memory(), self.allocated())]
+
+    def is_capturing(self) -> bool:
+        return False
 
     def empty_cache(self) -> None:
         torch.mps.empty_cache()
@@ -221,7 +231,8 @@ class DeviceProbe:
         """`device_allocated` alone. It never raises: `read` will, and tells the user."""
         try:
             return allocator.allocated() if (allocator := self._active()) else None
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_users(error)
             return None
 
     def devices(self) -> list[str]:
@@ -243,6 +254,12 @@ class DeviceProbe:
         self._allocators = []
 
 
+def with_backward_threads() -> list[str]:
+    """The devices in use whose backward thread can be given work now, which it cannot during graph capture."""
+    allocator = DeviceProbe()._active()
+    return [] if allocator is None or allocator.is_capturing() else allocator.devices()
+
+
 def empty_cache() -> None:
     """Give the allocator's unused blocks back to the driver. Does nothing during graph capture."""
     if allocator := DeviceProbe()._active():
@@ -253,12 +270,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is a failed allocation, on the host or on a device."""
     if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
-    return _says(error, _OUT_OF_MEMORY) or _says(error, _NCCL_OUT_OF_MEMORY)
+    return _says(error, _OUT_OF_MEMORY) or _says(error, NCCL_OUT_OF_MEMORY)
 
 
 def is_recoverable(error: BaseException) -> bool:
     """Whether `error` is a failed allocation that a run can outlive. NCCL's leaves its process group unusable."""
-    return is_out_of_memory(error) and not _says(error, _NCCL_OUT_OF_MEMORY)
+    return is_out_of_memory(error) and not _says(error, NCCL_OUT_OF_MEMORY)
 
 
 def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from leakguard.fuse import raise_if_users
 from leakguard.model.sample import Sample
 from leakguard.probes.device import DeviceProbe
 
@@ -15,6 +16,7 @@ def _start() -> Any:
     try:
         import pynvml
     except ImportError as error:
+        raise_if_users(error)
         raise RuntimeError("NVML is missing: install nvidia-ml-py") from error
     try:
         pynvml.nvmlInit()
@@ -130,6 +132,7 @@ class NvmlProbe:
         try:
             _stop(_start())
         except RuntimeError as error:
+            raise_if_users(error)
             return {"device_driver": str(error)}
         return {}
 
