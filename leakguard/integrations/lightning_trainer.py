@@ -12,7 +12,7 @@ import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from leakguard.fuse import raise_if_users
-from leakguard.inspect.heap import sizes
+from leakguard.integrations.sharding import saved_bytes
 from leakguard.report import trackers
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard, is_remote
@@ -120,7 +120,10 @@ def checkpoint_bytes(trainer: Any) -> float:
     module = trainer.lightning_module
     states = [state for each in trainer.optimizers for state in each.state.values() if isinstance(state, dict)]
     saved = [*module.parameters(), *module.buffers(), *(value for state in states for value in state.values())]
-    return 1.25 * sizes.stored_bytes(each for each in saved if isinstance(each, torch.Tensor))
+    strategy, tensors = trainer.strategy, (each for each in saved if isinstance(each, torch.Tensor))
+    is_sharded = getattr(strategy, "_state_dict_type", "") == "sharded"
+    is_sharded |= getattr(strategy, "_save_distributed_checkpoint", False)
+    return 1.25 * saved_bytes(strategy.model, tensors, is_gathered=not is_sharded)
 
 
 def report_errors_when_spawned(trainer: Any, on_error: Callable[[BaseException], None]) -> None:

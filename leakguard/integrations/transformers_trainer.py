@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
 from transformers.integrations.integration_utils import (
@@ -20,9 +21,9 @@ from transformers.integrations.integration_utils import (
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 from leakguard.fuse import raise_if_users
-from leakguard.inspect.heap import sizes
 from leakguard.inspect.heap.frames import stack, variables
 from leakguard.integrations.patching import replaced
+from leakguard.integrations.sharding import saved_bytes
 from leakguard.report import trackers
 from leakguard.report.outputs import Destination
 from leakguard.report.tensorboard import Board, WriterBoard
@@ -82,8 +83,14 @@ def _text_call(callback: Any) -> trackers.Text | None:
 
 
 def checkpoint_bytes(trainer: Any) -> float:
-    """The weights are copied on the host to be saved; the optimiser's state goes out a tensor at a time."""
-    return 0 if trainer is None else sizes.stored_bytes(trainer.model.parameters())
+    """The weights are copied on the host. The optimiser's state goes out a tensor at a time, unless it is gathered."""
+    if trainer is None:
+        return 0
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None) if trainer.is_fsdp_enabled else None
+    is_gathered = "FULL" in str(getattr(plugin, "state_dict_type", ""))
+    states = trainer.optimizer.state.values() if is_gathered and trainer.optimizer else ()
+    tensors = [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
+    return saved_bytes(trainer.model_wrapped, [*trainer.model.parameters(), *tensors], is_gathered)
 
 
 def reserve_checkpoint(trainer: Any, undo: contextlib.ExitStack) -> str:
