@@ -1,6 +1,7 @@
 """Every call into torch that is not public API, so that a new release breaks one file at most."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,22 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def inside_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def on_backward_thread(device: str, work: Callable[[], None]) -> None:
+    """Call `work` on the thread that runs that device's backward passes, and wait for it.
+
+    It is the hook of an empty leaf, so no memory is taken, no kernel runs and no node gets a number.
+    """
+    from torch._dynamo import compiled_autograd
+
+    if inside_backward() or compiled_autograd.compiled_autograd_enabled:
+        return
+    with without_overrides(), torch.inference_mode(False), torch.autograd.set_multithreading_enabled(True):
+        leaf, gradient = torch.empty(0, device=device, requires_grad=True), torch.empty(0, device=device)
+        leaf.register_hook(lambda _: work())
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.run_backward((leaf,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def sequence_number(node: Node) -> int:
@@ -182,11 +199,21 @@ def default_store(prefix: str) -> Store:
     return torch._C._distributed_c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
-def start_cuda_history(most_entries: int) -> bool:
-    """Record allocator events, unless someone else is. The result says whether this call started it."""
+def recorded_collectives(backend: str) -> dict[str, int]:
+    """For each group in the flight recorder of `nccl` or `gloo`, the number of its last entry. No entry is read."""
+    dump = getattr(torch._C._distributed_c10d, f"_dump_{'nccl' if backend == 'nccl' else 'fr'}_trace_json", None)
+    groups = json.loads(dump(False, False)).get("pg_status") if dump else None
+    return {name: max(0, int(each["last_enqueued_collective"])) for name, each in (groups or {}).items()}
+
+
+def start_cuda_history(events: int) -> bool:
+    """Record the stacks of blocks and that many events, unless someone else is. The result says if this call began it."""
     if torch._C._cuda_isHistoryEnabled():
         return False
-    torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=most_entries)
+    if events:
+        torch.cuda.memory._record_memory_history(enabled="all", stacks="python", max_entries=events)
+    else:
+        torch.cuda.memory._record_memory_history(enabled="state", context="state", stacks="python", max_entries=1)
     return True
 
 
@@ -198,15 +225,26 @@ def dump_cuda_snapshot(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
 
 
-def idle_bytes_in_private_pools(index: int) -> int:
-    """The free memory of a device's graph pools that is not counted as split. This walks every block."""
+def cuda_segments() -> list[Any]:
+    """The allocator's segments, with their blocks. This walks every block."""
     try:
-        segments = torch.cuda.memory_snapshot(include_traces=False)
-    except TypeError:  # Older releases always copy the history too.
-        segments = torch.cuda.memory_snapshot()
+        return list(torch.cuda.memory_snapshot(include_traces=False))
+    except TypeError as error:  # Older releases always copy the history too.
+        raise_if_users(error)
+        return list(torch.cuda.memory_snapshot())
+
+
+def cuda_segments_and_events() -> tuple[list[Any], int]:
+    """The segments, and the length of the longest device's history."""
+    snapshot = torch.cuda.memory._snapshot()
+    return snapshot["segments"], max(map(len, snapshot["device_traces"]), default=0)
+
+
+def idle_bytes_in_private_pools(index: int) -> int:
+    """The free memory of a device's graph pools that is not counted as split."""
     return sum(
         segment["total_size"] - segment["active_size"]
-        for segment in segments
+        for segment in cuda_segments()
         if segment["device"] == index
         and any(segment["segment_pool_id"])
         and (segment["is_expandable"] or not segment["active_size"])

@@ -11,7 +11,7 @@ from leakguard.config import Config
 from leakguard.engine.sampler import Sampler
 from leakguard.engine.scheduler import Scheduler, Task
 from leakguard.fuse import passed_over
-from leakguard.judge.policy import FLOORS
+from leakguard.judge.policy import FLOORS, POLICY
 from leakguard.judge.thresholds import Crossing, Thresholds
 from leakguard.model.sample import MIB, SIGNALS, Room, Sample
 from leakguard.model.series import History, Series
@@ -19,7 +19,7 @@ from leakguard.probes.clock import NEVER
 from leakguard.probes.parts import StepParts
 from leakguard.probes.readers import Readers
 
-_KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon"}
+_KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon", "device_split", *dict(POLICY.ring_entry_bytes)}
 _SURGE_BYTES = 64 * MIB
 _PARTS_SECONDS = 0.002  # A heap that takes longer to read is not read around each backward pass.
 _EARLY_STEPS = 16  # Levels are read this far past warm-up, until the samples can show a trend.

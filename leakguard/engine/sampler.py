@@ -16,6 +16,7 @@ from leakguard.probes.hooks import HooksProbe
 from leakguard.probes.host import BlocksProbe
 from leakguard.probes.limits import LimitsProbe
 from leakguard.probes.readers import Readers
+from leakguard.probes.rings import RingsProbe
 from leakguard.probes.workers import WorkersProbe
 
 CHEAP_SECONDS = 300e-6
@@ -68,6 +69,7 @@ class Sampler:
             source("the open-file probe", readers.files, own, "open_files"),
             source("the Python object probe", BlocksProbe(), own),
             source("the hook count", HooksProbe(), own),
+            source("the count of torch's logs", RingsProbe(), own),
             source("the limits probe", LimitsProbe(), None),
             source("NVML", readers.nvml, own, "device_driver"),
             source("the worker probe", WorkersProbe(), self._worker_rate, "worker_memory"),

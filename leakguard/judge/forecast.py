@@ -67,8 +67,7 @@ class Outlook:
             signal = "worker_memory" if workers > own and not ceiling.per_process else "host_rss"
             yield from _reaching(ceiling.headroom - kept, rate, ceiling.name, signal)
         rates = {name: trend.rate for name, trend in self.trends.items()}
-        outside = max(0, rates.get("device_driver", 0) - rates.get("device_reserved", 0))
-        device = rates.get("device_allocated", 0) + outside
+        device = rates.get("device_allocated", 0) + rates.get("device_outside", 0)
         for ceiling in self.room.devices:
             # The signals are sums over devices, so a finding knows better which of several fills.
             several = len(self.room.devices) > 1

@@ -7,6 +7,7 @@ from typing import Any
 from leakguard.judge import garbage, needs, timing
 from leakguard.judge.growth import matters, splinters
 from leakguard.judge.run import Run
+from leakguard.judge.trend import find_trend
 from leakguard.judge.unexplained import Unexplained
 from leakguard.model.finding import Finding, fingerprint
 from leakguard.model.sample import BYTES_PER_BLOCK, HOST, SIGNALS
@@ -25,7 +26,7 @@ _UNHELD = {
         "file descriptors are opened and never closed",
         "close each descriptor (os.close, or a with block); ls -l /proc/PID/fd shows what they are",
     ),
-    "device_driver": (
+    "device_outside": (
         "native-heap",
         "device memory is allocated outside torch's allocator and never freed",
         "look for a cudaMalloc with no cudaFree in an extension, or a library handle made anew each step",
@@ -33,7 +34,7 @@ _UNHELD = {
     "device_allocated": (
         "native-heap",
         "device tensors are piling up, and no Python object holds them",
-        "look for a C++ extension that keeps tensors; oom_snapshot records where each block was allocated",
+        "look for a C++ extension that keeps tensors or blocks, and never releases them",
     ),
     "python_blocks": (
         "python-objects",
@@ -55,17 +56,17 @@ _FRAGMENTED = {
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few shapes",
     ),
 }
+_PUBLIC = {"device_outside": "device_driver"} | {signal: signal for signal in SIGNALS}
 _NOT_FOUND_FIX = "try leakguard.why_alive() on an object that should be gone, or a run with a smaller dataset"
 
 
 def verdicts(rest: Unexplained) -> Iterator[Verdict]:
     run, policy = rest.run, rest.run.policy
-    yield from _fragmentation(rest)
-    if driver := run.trends.get("device_driver"):
-        outside = driver.rate - run.rate("device_reserved", driver.since)
-        if outside > policy.most_share * driver.rate:
-            found = _unheld(run, "device_driver", {run.device: outside})
-            yield found if run.evidence.driver_is_ours else timing.withheld(found, "shared", "it may be another job's")
+    yield from _host_fragmentation(rest)
+    yield from _device_fragmentation(run)
+    if outside := run.trends.get("device_outside"):
+        found = _unheld(run, "device_outside", {run.device: outside.rate})
+        yield found if run.evidence.driver_is_ours else timing.withheld(found, "shared", "it may be another job's")
     if rest.files:
         yield _unheld(run, "open_files", {}, handles_per_step=rest.files)
     if rest.nodes:
@@ -97,7 +98,7 @@ def unknown(run: Run, signal: str, event: str) -> Candidate:
 
 
 def _candidate(signal: str, words: tuple[str, str, str], rates: dict[str, float], **more: Any) -> Candidate:
-    public = signal if signal in SIGNALS else "host_rss"
+    public = _PUBLIC.get(signal, "host_rss")
     family, (cause, title, fix) = SIGNALS[public].family, words
     finding = Finding(cause, public, title, fingerprint(cause, family), growth=rates, fix=fix, **more)
     return Candidate(finding, frozenset({family, "host", "device"} if family == "graph" else {family}))
@@ -114,7 +115,7 @@ def _growth(run: Run, signal: str, rates: dict[str, float]) -> timing.Growth:
     return growth._replace(is_mistake=piles_up and not is_usual, is_below_earlier_peak=is_usual)
 
 
-def _fragmentation(rest: Unexplained) -> Iterator[Verdict]:
+def _host_fragmentation(rest: Unexplained) -> Iterator[Verdict]:
     run, policy = rest.run, rest.run.policy
     if rest.fragmented >= policy.resident_rate and run.trends["host_anon"].rise >= policy.fragmented_bytes:
         rates, pins = {HOST: rest.fragmented}, splinters(rest.holders)
@@ -126,32 +127,41 @@ def _fragmentation(rest: Unexplained) -> Iterator[Verdict]:
         elif not pins and run.fits(rates, policy.horizon_factor * run.trends["host_anon"].steps):
             found = timing.withheld(found, "unpinned", "nothing pins the free space, so it will be used again")
         yield found
-    if (reserved := run.trends.get("device_reserved")) and reserved.rise >= policy.fragmented_bytes:
-        needed = max(run.rate("device_allocated", reserved.since), run.rate("device_peak", reserved.since))
-        if needed < policy.needed_share * reserved.rate:
-            rates = {run.device: reserved.rate - needed}
-            candidate = _candidate("device_reserved", _FRAGMENTED["device_reserved"], rates)
-            yield timing.decide(_growth(run, "device_reserved", rates), run, candidate)
+
+
+def _device_fragmentation(run: Run) -> Iterator[Verdict]:
+    """Only the free parts of segments with a live block count. The allocator releases the rest before it fails."""
+    policy, reserved = run.policy, run.trends.get("device_reserved")
+    if reserved is None or "device_split" not in run.history:
+        return
+    split = find_trend(run.history["device_split"].since(reserved.since), policy.floors["device_reserved"], policy)
+    if split is None or min(split.rise, reserved.rise) < policy.fragmented_bytes:
+        return
+    needed = max(0, run.rate("device_allocated", reserved.since), run.rate("device_peak", reserved.since))
+    if needed < policy.needed_share * min(reserved.rate, split.rate):
+        rates = {run.device: min(reserved.rate - needed, split.rate)}
+        growth = timing.Growth("device_split", split.since, run.step, split.evenness, rates)
+        yield timing.decide(growth, run, _candidate("device_reserved", _FRAGMENTED["device_reserved"], rates))
 
 
 def _unheld(run: Run, signal: str, rates: dict[str, float], **figures: float) -> Verdict:
     """Growth has no holder only once the searches, a collection and a trace have all failed to give it one."""
     searches, growth = run.searches, _growth(run, signal, rates)
     is_complete = not searches.snapshots or searches.snapshots[-1].complete
-    public = signal if signal in SIGNALS else "host_rss"
+    public = _PUBLIC.get(signal, "host_rss")
     not_found = "unknown", f"{public} keeps growing, and its holder was not found", _NOT_FOUND_FIX
     notes, site = tuple(_notes(run, signal, is_complete)), searches.sites.get(signal)
     words = _UNHELD[signal] if is_complete else not_found
     candidate = _candidate(signal, words, rates, created_at=site, notes=notes, **figures)
     found = timing.decide(growth, run, candidate)
     # No library's cache explains these two, and at the run's end they cannot wait for a name.
-    is_certain = signal == "device_driver" or (run.closing and signal == "open_files")
+    is_certain = signal == "device_outside" or (run.closing and signal == "open_files")
     if not is_certain and (garbage.backlog(run) or not needs.has_searched(run)):
         return timing.withheld(found, "unsearched", "its holder is still being sought")._replace(may_be_garbage=True)
     if signal not in searches.sites and not run.closing:
         found = found._replace(needs=(Need(Work.TRACE, 0, math.inf, signal=signal, candidate=candidate),))
         return timing.withheld(found, "untraced", "its line is being traced")._replace(may_be_garbage=True)
-    if found.reports and SIGNALS[public].in_bytes and signal != "device_driver":
+    if found.reports and SIGNALS[public].in_bytes and signal != "device_outside":
         found = _while_searched(found, growth, run, is_complete)
     return garbage.unless_collected(found, signal, run)
 

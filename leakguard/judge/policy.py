@@ -27,6 +27,7 @@ FLOORS = {
     "device_allocated": Floor(0.7 * KIB, 48 * KIB, steady=True),
     "device_reserved": Floor(16 * KIB, 32 * MIB),
     "device_driver": Floor(4 * KIB, 8 * MIB),
+    "device_outside": Floor(4 * KIB, 8 * MIB),
     "worker_memory": Floor(8 * KIB, 4 * MIB),
     "autograd_nodes": Floor(0.05, 16),
     "open_files": Floor(0.01, 8),
@@ -96,6 +97,12 @@ class Policy:
     needed_share: float = 0.3  # If less of the reserved growth is in use, the cache is fragmenting.
     unheld_share: float = 0.4  # This much must remain beyond all that variables gained or collections freed.
     collected_share: float = 0.25  # A collection earlier in a trend says nothing about the rest of it.
+    # An entry of a ring weighs no more than this with a Python stack of 256 frames. Three allocator events share one.
+    ring_entry_bytes: tuple[tuple[str, float], ...] = (
+        ("slots_nccl", 6 * KIB),
+        ("slots_gloo", 6 * KIB),
+        ("slots_allocator", 2 * KIB),
+    )
 
     # Garbage
     old_garbage_bytes: float = 48 * MIB  # The collector cannot see how large tensors are, so this much is a backlog.

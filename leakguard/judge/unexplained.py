@@ -1,9 +1,10 @@
-"""The signals' growth a step, less what the holders account for."""
+"""The signals' growth a step, less what the holders and torch's bounded logs account for."""
 
 import functools
 import math
 from collections.abc import Sequence
 
+from leakguard.judge.rings import without_rings
 from leakguard.judge.run import Run
 from leakguard.model.holder import HANDLES, STORED, TENSORS, Holder, Shape
 from leakguard.model.sample import BYTES_PER_BLOCK, HOST
@@ -13,6 +14,7 @@ class Unexplained:
     """Each figure is what remains after a generous allowance for the holders, so that it is safe to report."""
 
     def __init__(self, holders: Sequence[Holder], run: Run) -> None:
+        run = without_rings(run)
         self.run, self.holders = run, holders
         policy, rate = run.policy, run.trend_rate
         growth = max(policy.least_rate, rate("host_heap") + rate("device_allocated"))

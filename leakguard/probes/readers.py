@@ -39,7 +39,7 @@ class Readers:
             "host_anon": lambda: self.rss.read().get("host_virtual", 0),
             "python_blocks": lambda: BYTES_PER_BLOCK * sys.getallocatedblocks(),
             "device_allocated": lambda: self.device.allocated() or 0,
-            "device_driver": lambda: self.nvml.read().get("device_driver", 0),
+            "device_outside": lambda: self.nvml.read().get("device_outside", 0),
             "open_files": lambda: self.files.read()["open_files"],
         }
         return levels.get(signal)

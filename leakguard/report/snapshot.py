@@ -5,6 +5,7 @@ import os
 import torch
 
 from leakguard import torch_private
+from leakguard.probes.history import History
 
 MOST_EVENTS = 20_000
 
@@ -12,13 +13,12 @@ MOST_EVENTS = 20_000
 class Snapshots:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._began = self._is_ours = False
+        self._history: History | None = None
 
     def begin(self) -> None:
         """This does nothing until CUDA is initialised, so call it again now and then."""
-        if not self._began and torch.cuda.is_initialized():
-            self._began = True
-            self._is_ours = torch_private.start_cuda_history(MOST_EVENTS)
+        if self._history is None and torch.cuda.is_initialized():
+            self._history = History(MOST_EVENTS)
 
     def dump(self, rank: int, step: int) -> str | None:
         if not torch.cuda.is_initialized():
@@ -29,6 +29,5 @@ class Snapshots:
         return path
 
     def close(self) -> None:
-        if self._is_ours:  # Stopping would erase anyone else's history.
-            self._is_ours = False
-            torch_private.stop_cuda_history()
+        if self._history is not None:
+            self._history.stop()

@@ -1,0 +1,42 @@
+"""Takes out of the heap's growth what a bounded log of torch's can have taken while it filled."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+
+from leakguard.judge.run import Run
+from leakguard.judge.trend import find_trend
+from leakguard.model.series import Series
+
+
+def without_rings(run: Run) -> Run:
+    """The same run, with only that part of the heap's trend which no ring explains.
+
+    A ring that is filling is allowed the most that its new entries can weigh. That can hide a small leak, but only
+    until the ring is full: from then on the heap is judged afresh, with no allowance.
+    """
+    policy = run.policy
+    rings = [(run.history[name], size) for name, size in policy.ring_entry_bytes if name in run.history]
+    if not rings or "host_heap" not in run.trends:
+        return run
+    heap = run.history["host_heap"].since(max(_filled_at(slots) for slots, _ in rings))
+    rest = copy.copy(run)
+    rest.trends = {name: trend for name, trend in run.trends.items() if name != "host_heap"}
+    if trend := find_trend(heap, policy.floors["host_heap"], policy):
+        allowed = sum(size * _entries_per_step(slots, trend.since) for slots, size in rings)
+        if trend.rate > allowed:
+            rest.trends["host_heap"] = trend._replace(rate=trend.rate - allowed)
+    return rest
+
+
+def _filled_at(slots: Series) -> int:
+    """The step by which the ring had become full, or 0 if it has not done so under the guard's eyes."""
+    if slots.values[-1] or not any(slots.values):
+        return 0
+    return slots.steps[slots.values.index(0)]
+
+
+def _entries_per_step(slots: Series, since: int) -> float:
+    first = max(0, bisect.bisect_right(slots.steps, since) - 1)
+    return max(0, slots.values[first] - slots.values[-1]) / max(1, slots.steps[-1] - slots.steps[first])
