@@ -90,7 +90,7 @@ class Inspector:
             # The newest nodes were made during the trace, so their lines are known.
             yield from self.snapshot(any(holder.unreached for holder in with_graphs), ())
             for holder in filter(None, (self.tracker.holders.get(each.key) for each in with_graphs)):
-                if holder.graph and (site := trace.maker_of(holder.graph.head)):
+                if holder.graph and (site := trace.maker_of(holder.graph.head, holder.stored_at)):
                     self.tracker.change(holder.key, created_at=site)
 
     def collect(self, doubted: Candidate) -> None:

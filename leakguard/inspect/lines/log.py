@@ -5,6 +5,7 @@ import enum
 import linecache
 import re
 import sys
+import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable
@@ -78,6 +79,26 @@ class Watch:
         return hash((*map(id, found), *map(torch_private.version_of, tensors)))
 
 
+class _Makers:
+    """The lines that one thread has run, and the nodes that they made. Each thread numbers its own nodes."""
+
+    def __init__(self) -> None:
+        self.ran: set[Line] = set()
+        self.lines: list[Line] = []
+        self._numbers = array("q", [torch_private.nodes_created()])
+
+    def after(self, line: Line) -> None:
+        self.ran.add(line)
+        number = torch_private.nodes_created()
+        if number != self._numbers[-1] and len(self.lines) < _MOST_RECORDS:
+            self._numbers.append(number)
+            self.lines.append(line)
+
+    def maker_of(self, node_number: int) -> Line | None:
+        at = bisect.bisect_right(self._numbers, node_number) - 1
+        return self.lines[at] if 0 <= at < len(self.lines) else None
+
+
 class LineLog:
     """One trace. `level` reads the memory whose growth has no holder, if there is such growth."""
 
@@ -85,8 +106,7 @@ class LineLog:
         self.tracer = Tracer(self._after_line)
         self._watches = watches
         self._level = level
-        self._numbers = array("q", [torch_private.nodes_created()])
-        self._makers: list[Line] = []
+        self._makers = {threading.get_ident(): _Makers()}
         # Allocated up front, so that the log does not move the level that it records.
         self._levels = array("d", bytes(8 * _MOST_RECORDS if level else 0))
         self._lines: list[Line | None] = [None] * len(self._levels)
@@ -100,17 +120,18 @@ class LineLog:
     def _after_line(self, line: Line) -> None:
         for watch in self._watches:
             watch.after(line)
-        number = torch_private.nodes_created()
-        if number != self._numbers[-1] and len(self._makers) < _MOST_RECORDS:
-            self._numbers.append(number)
-            self._makers.append(line)
+        if (thread := threading.get_ident()) not in self._makers:
+            self._makers[thread] = _Makers()
+        self._makers[thread].after(line)
         if self._level is not None and self._records < _MOST_RECORDS:
             self._levels[self._records], self._lines[self._records] = self._level(), line
             self._records += 1
 
-    def maker_of(self, node_number: int) -> Site | None:
-        at = bisect.bisect_right(self._numbers, node_number) - 1
-        return site(*self._makers[at]) if 0 <= at < len(self._makers) else None
+    def maker_of(self, node_number: int, stored_at: Site | None = None) -> Site | None:
+        """If two threads have made a node of that number, the one that ran the store is believed."""
+        store = stored_at and (stored_at.file, stored_at.line)
+        threads = sorted(self._makers.values(), key=lambda each: store not in each.ran)
+        return next((site(*line) for each in threads if (line := each.maker_of(node_number))), None)
 
     def allocator(self, bytes_per_step: float, steps: int) -> Site | None:
         """The line that allocates about as much as is never given back.
@@ -129,7 +150,7 @@ class LineLog:
             floor = min(floor, before)
         self._levels, self._lines, self._records = array("d"), [], 0  # The collector would free them at a bad time.
         leaked = bytes_per_step * steps
-        makes_nodes = set(self._makers)
+        makes_nodes = {line for each in self._makers.values() for line in each.lines}
 
         def unlikeliness(line: Line) -> tuple[bool, bool, int]:
             makes_tensors = line in makes_nodes or bool(_MAKES_TENSORS.search(linecache.getline(*line)))

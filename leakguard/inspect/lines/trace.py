@@ -7,6 +7,7 @@ from typing import Any
 
 from leakguard import alerts
 from leakguard.inspect.heap.roots import Roots, follow
+from leakguard.inspect.lines.blocks import BlockLog
 from leakguard.inspect.lines.log import Change, LineLog, Watch
 from leakguard.model.finding import Finding, Site
 from leakguard.model.holder import AUTOCAST, Holder, Shape
@@ -30,6 +31,7 @@ class Trace:
             self._watch(holder, roots)
         self._log = LineLog(list(self._watches.values()), readers.level_of(signal))
         self.maker_of = self._log.maker_of
+        self._blocks = BlockLog() if signal == "device_allocated" else None
         self._steps, self._started = 0, time.perf_counter()
         self._running = self._log.tracer.start()
         self._nodes.refs = []
@@ -50,12 +52,18 @@ class Trace:
     def step(self) -> bool:
         """Whether it has seen enough."""
         self._steps += 1
+        if self._blocks is not None:
+            self._blocks.step()
         waiting = self._running and not all(watch.hits for watch in self._watches.values())
         out_of_time = time.perf_counter() - self._started > _MOST_SECONDS
         return self._steps >= (_MOST_STEPS if waiting and not out_of_time else _LEAST_STEPS)
 
     def stop(self) -> None:
-        self._log.stop()
+        try:
+            self._log.stop()
+        finally:
+            if self._blocks is not None:
+                self._blocks.stop()
         refs, self._nodes.refs = self._nodes.refs or [], None
         settled = refs[: len(refs) // 2]  # The latest step's graph may still be in a variable.
         self.survivor = max((each for each in settled if each.alive()), key=lambda each: each.number, default=None)
@@ -77,4 +85,6 @@ class Trace:
         """The line behind growth with no holder."""
         if self._signal == "autograd_nodes":
             return self.maker_of(self.survivor.number) if self.survivor else None
-        return self._log.allocator(finding.handles_per_step or finding.bytes_per_step or 0, self._steps)
+        rate = finding.handles_per_step or finding.bytes_per_step or 0
+        guessed = self._log.allocator(rate, self._steps)
+        return (self._blocks and self._blocks.allocator(rate)) or guessed

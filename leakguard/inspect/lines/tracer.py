@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
-from leakguard.fuse import raise_if_users
+from leakguard import torch_private
+from leakguard.fuse import passed_over, raise_if_users
 from leakguard.inspect.heap.frames import drop_snapshot, stack
 from leakguard.inspect.usercode import is_user_file
+from leakguard.probes import backward, device
 
 Line = tuple[str, int]
 
@@ -25,7 +27,10 @@ _active: Tracer | None = None
 
 
 class Tracer:
-    """Calls `after_line` whenever a user's line ends or is left for another. It stops by itself if that is slow."""
+    """Calls `after_line` whenever a user's line ends or is left for another. It stops by itself if that is slow.
+
+    It follows the thread that starts it, and the threads on which devices run their backward passes and hooks.
+    """
 
     def __init__(self, after_line: Callable[[Line], None]) -> None:
         self.executed: set[Line] = set()
@@ -34,6 +39,9 @@ class Tracer:
         self._line: Line | None = None
         self.seconds, self._events = 0.0, 0
         self._thread = threading.get_ident()
+        self._threads = {self._thread}
+        self._waiting_line: Line | None = None  # The starting thread is in this line while a device's thread runs.
+        self._lock = threading.RLock()  # The host's part of a backward pass runs beside the device's.
         self._tool: int | None = None
         self._trace: Any = None
         self._running = False
@@ -45,6 +53,8 @@ class Tracer:
             _active, self._running = self, True
             if not (self._monitor() if _monitoring else self._set_trace()):
                 _active, self._running = None, False
+            elif backward.passes:  # A first pass would start the threads, after which autograd fails in a fork.
+                _on_backward_threads(self._follow)
         return self._running
 
     def stop(self) -> None:
@@ -57,6 +67,14 @@ class Tracer:
             if frame.f_trace is self._trace:
                 frame.f_trace = None
                 drop_snapshot(frame)
+        if self._trace is not None and len(self._threads) > 1:
+            _on_backward_threads(self._mute)
+
+    def _follow(self) -> None:
+        """Trace the thread that calls this too."""
+        self._threads.add(threading.get_ident())
+        if self._trace is not None and sys.gettrace() is None:
+            sys.settrace(self._trace)
 
     def _mute(self) -> None:
         """The part of stopping that is safe inside a trace function."""
@@ -73,12 +91,15 @@ class Tracer:
     def _move_to(self, line: Line | None) -> None:
         started = time.thread_time()
         try:
-            if self._line in self.executed:
-                self._after_line(self._line)
+            with self._lock:
+                if self._line in self.executed:
+                    self._after_line(self._line)
         except Exception as error:  # Raised from here, it would surface in the user's line.
             raise_if_users(error)
             self.error = error
-        self._line = line
+        if threading.get_ident() == self._thread:
+            self._waiting_line = line
+        self._line = line or self._waiting_line
         self.seconds += time.thread_time() - started
         if self.error is not None or self.seconds > _MOST_SECONDS:
             self._mute()
@@ -127,7 +148,7 @@ class Tracer:
         def on_line(code: CodeType, number: int) -> object:
             if not is_user_file(code.co_filename):
                 return _monitoring.DISABLE
-            if self._running and threading.get_ident() == self._thread:
+            if self._running and threading.get_ident() in self._threads:
                 self._enter(code.co_filename, number)
             return None
 
@@ -138,7 +159,7 @@ class Tracer:
             return on_line(code, code.co_firstlineno)
 
         def on_unwind(code: CodeType, offset: int, value: object) -> None:
-            if self._running and is_user_file(code.co_filename) and threading.get_ident() == self._thread:
+            if self._running and is_user_file(code.co_filename) and threading.get_ident() in self._threads:
                 self._leave(next(frame for frame in stack(sys._getframe(1)) if frame.f_code is code))
 
         def on_return(code: CodeType, offset: int, value: object) -> object:
@@ -150,6 +171,13 @@ class Tracer:
             _monitoring.register_callback(self._tool, event, torch.compiler.disable(callback))
         _monitoring.set_events(self._tool, sum(_events()))
         return True
+
+
+def _on_backward_threads(work: Callable[[], None]) -> None:
+    """Should this fail at a trace's end, the trace function takes itself off at the thread's next call."""
+    with passed_over("reaching backward's threads"):
+        for name in device.with_backward_threads():
+            torch_private.on_backward_thread(name, work)
 
 
 def _events() -> tuple[int, ...]:
