@@ -17,6 +17,7 @@ from leakguard.model.holder import STORED, CtxState, Graph, Layer, bytes_in
 from leakguard.model.path import Path
 from leakguard.model.sample import HOST
 from leakguard.probes import graph
+from leakguard.probes.backward_threads import Numberings, ThreadClock
 from leakguard.probes.clock import Clock
 
 _KEPT_FOR_PROOFS = 250
@@ -29,12 +30,16 @@ def allowance() -> int:
     return max(16, min(300, (graph.touches_left() - _KEPT_FOR_PROOFS) // 4))
 
 
-def behind(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> tuple[Graph, graph.NodeRef] | None:
+def behind(
+    tensors: Sequence[torch.Tensor], numberings: Numberings, counted: set[int]
+) -> tuple[Graph, graph.NodeRef] | None:
     """The graph and its newest node. `counted` are the storages that variables hold, to which a graph adds nothing."""
     hops: dict[int, int] = {}  # Each node's number gives the step boundaries crossed to get there.
+    clocks: list[Clock | ThreadClock] = []  # The first head tells which thread has made the graph.
 
     def within_reach(visit: graph.Visit) -> bool:
-        above = visit.parent_number
+        clocks[:] = clocks or [numberings.of(visit.number)]
+        above, clock = visit.parent_number, clocks[0]
         crossed = above is not None and clock.step_of(above) != clock.step_of(visit.number)
         hops[visit.number] = hops.get(above, 0) + crossed  # type: ignore[arg-type]
         return hops[visit.number] < 2
@@ -42,7 +47,7 @@ def behind(tensors: Sequence[torch.Tensor], clock: Clock, counted: set[int]) -> 
     walk = graph.Walk(tensors, allowance(), within_reach)
     if not walk.heads:
         return None
-    head = max(walk.heads, key=lambda visit: visit.number)
+    head, clock = max(walk.heads, key=lambda visit: visit.number), clocks[0]
     layers = [[visit for visit in walk.visits if hops[visit.number] == hop] for hop in range(3)]
     landings = [c for visit in walk.visits for c in visit.children if hops[c.number] > hops[visit.number]]
     names = {visit.node.name() for visit in walk.heads}

@@ -14,6 +14,7 @@ from leakguard.inspect.heap.sizes import NODE_BYTES
 from leakguard.model.holder import GRAPHS, Graph, Holder, Layer, Point, Shape, bytes_in
 from leakguard.model.path import ITEMS, UNREACHED, Path
 from leakguard.probes import graph
+from leakguard.probes.backward_threads import Numberings
 from leakguard.probes.clock import Clock
 
 Key = tuple[Path, bool]
@@ -45,7 +46,7 @@ class GrowthTracker:
     def __init__(self, clock: Clock) -> None:
         self.holders: dict[Key, Holder] = {}
         self.origins: dict[Key, graph.NodeRef] = {}  # Each is an early node of a holder's graphs.
-        self._clock = clock
+        self._clock, self._numberings = clock, Numberings(clock)
         self._last: dict[Path, _Seen] = {}
         self._heads: dict[Path, tuple[int, graph.NodeRef]] = {}
         self._walks_left = self._wide_censuses = 0
@@ -53,6 +54,8 @@ class GrowthTracker:
     def update(self, census: Census, wide: bool) -> None:
         self._walks_left = _MOST_WALKS
         self._wide_censuses += wide
+        if any(branch.heads for branch in census.branches.values()):
+            self._numberings.read()
         for key, holder in list(self.holders.items()):
             if wide or not holder.unreached:
                 self._follow_up(key, census)
@@ -160,7 +163,7 @@ class GrowthTracker:
         heads = [head for branch in branches for head in branch.heads[-each:]]
         if walked := self._walk(heads, census.storages if holder.unreached else census.reached_storages):
             found, head = walked
-            layer, made = found.own.scaled(rate / len(heads)), self._clock.nodes_per_step()
+            layer, made = found.own.scaled(rate / len(heads)), self._numberings.of(found.head).nodes_per_step()
             if made and (layer.nodes > made or not found.whole):
                 layer = layer.scaled(made * min(1, rate) / layer.nodes)
             self._note_graph(holder.key, found, layer, head)
@@ -215,7 +218,7 @@ class GrowthTracker:
 
     def _walk(self, heads: list[torch.Tensor], counted: set[int]) -> tuple[Graph, graph.NodeRef] | None:
         self._walks_left -= 1
-        return graphs.behind(heads, self._clock, counted) if self._walks_left >= 0 else None
+        return graphs.behind(heads, self._numberings, counted) if self._walks_left >= 0 else None
 
 
 def _is_known(holder: Holder) -> bool:

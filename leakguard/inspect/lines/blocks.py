@@ -1,7 +1,5 @@
 """The line that allocates device memory which stays, from the stacks that the CUDA allocator records."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import torch

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 
-from leakguard import torch_private
-from leakguard.fuse import passed_over, raise_if_users
+from leakguard.fuse import raise_if_users
 from leakguard.inspect.heap.frames import drop_snapshot, stack
 from leakguard.inspect.usercode import is_user_file
-from leakguard.probes import backward, device
+from leakguard.probes import backward_threads
 
 Line = tuple[str, int]
 
@@ -53,8 +52,8 @@ class Tracer:
             _active, self._running = self, True
             if not (self._monitor() if _monitoring else self._set_trace()):
                 _active, self._running = None, False
-            elif backward.passes:  # A first pass would start the threads, after which autograd fails in a fork.
-                _on_backward_threads(self._follow)
+            else:
+                backward_threads.on_each(self._follow)
         return self._running
 
     def stop(self) -> None:
@@ -68,7 +67,7 @@ class Tracer:
                 frame.f_trace = None
                 drop_snapshot(frame)
         if self._trace is not None and len(self._threads) > 1:
-            _on_backward_threads(self._mute)
+            backward_threads.on_each(self._mute)  # Failing that, a thread's next call takes the hook off.
 
     def _follow(self) -> None:
         """Trace the thread that calls this too."""
@@ -171,13 +170,6 @@ class Tracer:
             _monitoring.register_callback(self._tool, event, torch.compiler.disable(callback))
         _monitoring.set_events(self._tool, sum(_events()))
         return True
-
-
-def _on_backward_threads(work: Callable[[], None]) -> None:
-    """Should this fail at a trace's end, the trace function takes itself off at the thread's next call."""
-    with passed_over("reaching backward's threads"):
-        for name in device.with_backward_threads():
-            torch_private.on_backward_thread(name, work)
 
 
 def _events() -> tuple[int, ...]:
