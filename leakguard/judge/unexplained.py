@@ -1,6 +1,5 @@
 """The signals' growth a step, less what the holders and torch's bounded logs account for."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -68,7 +67,13 @@ class Unexplained:
             return self.harm > 0
         before, last = snapshots[-2:]
         gained = last.host_bytes + last.device_bytes - before.host_bytes - before.device_bytes
-        held, rate = gained / max(1, last.step - before.step), functools.partial(run.rate, since=before.step)
+        held = gained / max(1, last.step - before.step)
+
+        def rate(signal: str) -> float:
+            """An old run is sampled so seldom that two snapshots may have no two samples between them."""
+            steps = run.history[signal].steps[-2:-1] if signal in run.history else ()
+            return run.rate(signal, min((before.step, *steps)))
+
         lately = rate("host_heap") + rate("device_allocated") + BYTES_PER_BLOCK * rate("python_blocks")
         lately = max(lately, rate("host_anon") if self.mapped >= run.policy.resident_rate else 0)
         goes_on = lately - max(0, held) > run.policy.unheld_share * (self.host + self.device + max(0, self.mapped))
