@@ -3,9 +3,8 @@
 import gc
 from contextlib import closing
 
-from typing_extensions import Self
-
 import torch
+from typing_extensions import Self
 
 from leakguard import alerts
 from leakguard.fuse import Fuse
@@ -13,7 +12,7 @@ from leakguard.inspect import leftovers
 from leakguard.inspect.heap import sizes
 from leakguard.inspect.quiet import all_tracked_objects, hands_off
 from leakguard.mitigate.frames import clear_frames
-from leakguard.model.sample import MIB
+from leakguard.model.sample import HOST, MIB
 from leakguard.probes import device, heap
 from leakguard.probes.graph import has_graph
 from leakguard.probes.workspaces import Workspaces
@@ -81,7 +80,7 @@ def _beyond_tensors(device_bytes: float, made: set[int]) -> float:
         if any(map(has_graph, tensors)):
             return 0
         blocks = {block.identity: block for tensor in tensors for block in sizes.blocks(tensor)}
-    return device_bytes - sum(block.size for block in blocks.values() if block.place != sizes.HOST)
+    return device_bytes - sum(block.size for block in blocks.values() if block.place != HOST)
 
 
 def recover_from_oom() -> Attempt:

@@ -207,7 +207,7 @@ def recorded_collectives(backend: str) -> dict[str, int]:
 
 
 def start_cuda_history(events: int) -> bool:
-    """Record the stacks of blocks and that many events, unless someone else is. The result says if this call began it."""
+    """Record blocks' stacks and that many events, unless someone else is. The result says if this call began it."""
     if torch._C._cuda_isHistoryEnabled():
         return False
     if events:

@@ -1,7 +1,5 @@
 """How much larger a sharded model is once it is gathered to be saved."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Takes out of the heap's growth what a bounded log of torch's can have taken while it filled."""
 
-from __future__ import annotations
-
 import bisect
 import copy
 

@@ -4,8 +4,6 @@ The allocator takes memory from the driver in segments. Before it fails, it give
 live block, except those in the private pool of a CUDA graph. The free parts of other segments fit only some sizes.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from leakguard import torch_private

@@ -1,7 +1,5 @@
 """Torch's bounded logs, which take host memory from native code until they are full."""
 
-from __future__ import annotations
-
 import os
 
 import torch.distributed as dist

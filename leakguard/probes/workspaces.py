@@ -1,7 +1,5 @@
 """The workspaces that cuBLAS takes from the allocator at a thread's first matrix product, and keeps."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter
