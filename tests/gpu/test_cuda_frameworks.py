@@ -1,22 +1,26 @@
 """Lightning's distributed strategies and the Hugging Face Trainer on CUDA, each with one rank."""
 
 import os
+from types import SimpleNamespace
 
 import lightning
 import pytest
 import torch
+import torch.distributed as dist
 from drawn import told, trainer
 from isolation import isolated
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import leakguard
+from leakguard.integrations import lightning_trainer
+from leakguard.integrations.sharding import saved_bytes
 from leakguard.model.sample import MIB
 
 pytestmark = pytest.mark.gpu
 STEPS = 200
 each_strategy = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-RECORDER_LEAKS = pytest.mark.xfail(strict=True, reason="NCCL's flight recorder is taken for a native leak")
 
 
 class Model(lightning.LightningModule):
@@ -38,9 +42,7 @@ class Model(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def fit(strategy, model, folder, recorder=True, **settings):
-    if not recorder:
-        os.environ.update(TORCH_FR_BUFFER_SIZE="0", TORCH_NCCL_TRACE_BUFFER_SIZE="0")
+def fit(strategy, model, folder, **settings):
     guard = leakguard.LeakGuard(**settings)
     strategy = FSDPStrategy(auto_wrap_policy={nn.Linear}) if strategy == "fsdp" else strategy
     batches = torch.utils.data.DataLoader(torch.randn(STEPS, 64))
@@ -58,17 +60,16 @@ def assert_names_the_planted_leak(findings, holder):
 
 
 @each_strategy
-@pytest.mark.parametrize("recorder", [pytest.param(True, marks=RECORDER_LEAKS), False])
 @isolated
-def test_a_healthy_lightning_fit_is_quiet(strategy, recorder, tmp_path):
-    findings = fit(strategy, Model(leaks=False), tmp_path, recorder)
+def test_a_healthy_lightning_fit_is_quiet(strategy, tmp_path):
+    findings = fit(strategy, Model(leaks=False), tmp_path)
     assert findings == []
 
 
 @each_strategy
 @isolated
 def test_a_device_leak_in_a_lightning_fit_is_named(strategy, tmp_path):
-    assert_names_the_planted_leak(fit(strategy, Model(leaks=True), tmp_path, recorder=False), "model.outputs[]")
+    assert_names_the_planted_leak(fit(strategy, Model(leaks=True), tmp_path), "model.outputs[]")
 
 
 @isolated
@@ -81,6 +82,29 @@ def test_stop_under_fsdp_writes_its_checkpoint(tmp_path):
     assert checkpoint["global_step"] == model.batches < STEPS
     assert checkpoint["state_dict"]["net.2.weight"].shape == (512, 512)
     assert checkpoint["optimizer_states"][0]["state"]
+
+
+@pytest.mark.parametrize(
+    ("sharding", "state_dict_type", "mib"),
+    [("FULL_SHARD", "full", 4), ("FULL_SHARD", "sharded", 1), ("NO_SHARD", "full", 4)],
+)
+@isolated
+def test_the_room_for_a_checkpoint_under_fsdp_is_for_all_that_is_gathered(sharding, state_dict_type, mib):
+    """This is the first of four ranks, in torch's own process group that sends nothing."""
+    fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=4)
+    layer, strategy = nn.Linear(1024, 1024, bias=False, device="cuda"), FSDPStrategy(state_dict_type=state_dict_type)
+    strategy.model = FullyShardedDataParallel(layer, sharding_strategy=ShardingStrategy[sharding], use_orig_params=True)
+    fitter = SimpleNamespace(lightning_module=layer, strategy=strategy, optimizers=[])
+    assert lightning_trainer.checkpoint_bytes(fitter) == 1.25 * mib * MIB
+
+
+@isolated
+def test_a_parameter_that_is_spread_over_ranks_counts_whole_only_if_it_is_gathered():
+    fake_pg = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=4)
+    layer = torch.distributed.fsdp.fully_shard(nn.Linear(1024, 1024, bias=False, device="cuda"))
+    assert [saved_bytes(layer, layer.parameters(), is_gathered) for is_gathered in (True, False)] == [4 * MIB, MIB]
 
 
 def train_with_hugging_face(folder, leaks):

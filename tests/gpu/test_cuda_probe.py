@@ -1,6 +1,8 @@
 """The device probe, against torch's own CUDA allocator."""
 
 import os
+import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -180,3 +182,19 @@ def test_empty_cache_does_nothing_during_capture():
         counter += 1
         empty_cache()
     assert calls == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("call", "reading"), [("memory_stats_as_nested_dict", "allocated"), ("mem_get_info", "ceilings")]
+)
+@isolated
+def test_a_signal_handlers_error_is_not_taken_for_the_devices(call, reading):
+    def handler(number, frame):
+        raise RuntimeError("pre-empted")
+
+    _kept, probe = device_block(MIB), DeviceProbe()
+    signal.signal(signal.SIGUSR1, handler)
+    interrupted = mock.patch.object(torch.cuda, call, lambda index: signal.raise_signal(signal.SIGUSR1))
+    with interrupted, pytest.raises(RuntimeError, match="pre-empted"):
+        getattr(probe, reading)()

@@ -4,10 +4,10 @@ import pytest
 import torch
 from devices import device_block
 from isolation import isolated
-from runs import leak_warnings
 
 import leakguard
 from leakguard.model.sample import MIB
+from runs import leak_warnings
 
 pytestmark = pytest.mark.gpu
 

@@ -1,6 +1,7 @@
 """Plain loops on CUDA, where the allocator, backward's own thread and NCCL behave as they do not on the CPU."""
 
 import collections
+import ctypes
 import random
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from isolation import isolated
 from torch import nn
 
 import leakguard
+from leakguard.inspect.lines.blocks import BlockLog
 from leakguard.model.sample import GIB, KIB, MIB
 
 LONG_RUN = Path(__file__).parents[2] / "configs" / "long_run.yaml"
@@ -63,7 +65,6 @@ def test_a_bounded_window_of_scalars_is_quiet():
     assert findings == []
 
 
-@pytest.mark.xfail(strict=True, reason="the verdict reads the counters after backward has freed its gradients")
 @on_simulated_gpu
 @isolated
 def test_logits_that_are_too_large_are_not_called_fragmentation():
@@ -81,7 +82,6 @@ def test_logits_that_are_too_large_are_not_called_fragmentation():
     assert causes == ["step-too-large"]
 
 
-@pytest.mark.xfail(strict=True, reason="the verdict sums the cache of all devices")
 @on_simulated_gpu
 @isolated
 def test_the_idle_cache_of_one_device_does_not_explain_another():
@@ -134,7 +134,6 @@ def test_a_long_run_stops_in_time_beside_a_cuda_graph():
     assert_stops_in_time(graph.replay)
 
 
-@pytest.mark.xfail(strict=True, reason="reserved memory counts as fragmented even where it can be released")
 @on_simulated_gpu
 @isolated
 def test_cache_that_the_allocator_can_release_is_quiet():
@@ -145,7 +144,6 @@ def test_cache_that_the_allocator_can_release_is_quiet():
     assert findings == []
 
 
-@pytest.mark.xfail(strict=True, reason="the ring is taken for a native leak while it fills")
 @pytest.mark.gpu
 @isolated
 def test_nccls_flight_recorder_is_quiet():
@@ -162,7 +160,6 @@ def test_nccls_flight_recorder_is_quiet():
     assert findings == []
 
 
-@pytest.mark.xfail(strict=True, reason="the history is taken for a native leak while it fills")
 @pytest.mark.gpu
 @isolated
 def test_the_guards_own_allocator_history_is_quiet(tmp_path):
@@ -171,33 +168,67 @@ def test_the_guards_own_allocator_history_is_quiet(tmp_path):
     assert findings == []
 
 
-@pytest.mark.xfail(strict=True, reason="the tracer and the graph walk do not follow backward's own thread")
+@pytest.mark.gpu
+@pytest.mark.parametrize("ring", ["nccl", "oom_snapshot"])
+@isolated
+def test_a_native_leak_beside_a_ring_is_found(ring, tmp_path):
+    if ring == "nccl":
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    (model, optimizer), metric, libc = small_model(), torch.zeros(1, device="cuda"), ctypes.CDLL(None)
+
+    def step():
+        learn(model, optimizer)
+        for _ in range(8 * (ring == "nccl")):
+            dist.all_reduce(metric)
+        libc.malloc(32 * KIB)
+
+    settings = {"oom_snapshot": tmp_path} if ring == "oom_snapshot" else {}
+    (finding,) = findings_of(lambda _: deep_in_the_stack(step), 700, **settings)
+    assert finding.cause == "native-heap"
+    assert finding.growth["host"] == pytest.approx(32 * KIB, rel=0.2)
+
+
+def blocks_kept_by_native_code(steps=300):
+    """A temporary of the same size comes first, and no line makes a tensor."""
+    model, optimizer = small_model()
+    allocate, release = torch.cuda.caching_allocator_alloc, torch.cuda.caching_allocator_delete
+
+    def step(_):
+        scratch = allocate(MIB)
+        learn(model, optimizer)
+        allocate(MIB)  # This one leaks.
+        release(scratch)
+
+    (finding,) = findings_of(step, steps)
+    assert (finding.signal, finding.holder) == ("device_allocated", None)
+    assert "This one leaks" in finding.created_at.text
+
+
 @pytest.mark.gpu
 @isolated
-def test_a_store_inside_backward_gets_its_line_and_its_device():
-    class Offloaded(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, inputs, weight):
-            ctx.save_for_backward(inputs, weight)
-            return inputs @ weight
+def test_device_memory_with_no_holder_gets_its_line_from_the_allocator():
+    blocks_kept_by_native_code()
+    assert not torch._C._cuda_isHistoryEnabled()
 
-        @staticmethod
-        def backward(ctx, upstream):
-            inputs, weight = ctx.saved_tensors
-            with torch.enable_grad():
-                layer.host_gradient += (upstream @ weight.T).cpu()
-            return None, inputs.T @ upstream
 
-    layer = nn.Linear(128, 128, device="cuda")
-    layer.host_gradient = torch.zeros(128, 128)
-    with leakguard.watch() as guard:
-        for _ in range(400):
-            Offloaded.apply(torch.randn(128, 128, device="cuda"), layer.weight).square().mean().backward()
-            guard.step()
-    (finding,) = guard.findings
-    assert finding.holder == "layer.host_gradient"
-    assert "layer.host_gradient +=" in finding.stored_at.text
-    assert finding.growth["cuda:0"] > 48 * KIB
+@pytest.mark.gpu
+@isolated
+def test_a_history_that_the_user_has_started_is_read_and_left_alone():
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=100)
+    blocks_kept_by_native_code()
+    assert torch._C._cuda_isHistoryEnabled()
+    assert len(torch.cuda.memory._snapshot()["device_traces"][0]) == 100
+
+
+@pytest.mark.gpu
+@isolated
+def test_a_history_that_the_user_starts_during_a_trace_goes_on():
+    device_block(1)
+    log = BlockLog()
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=100)
+    device_block(1)
+    log.stop()
+    assert torch._C._cuda_isHistoryEnabled()
 
 
 @on_simulated_gpu
@@ -211,3 +242,4 @@ def test_a_raw_cuda_malloc_is_found_without_a_threshold():
 
     findings = findings_of(step, 400)
     assert [finding.signal for finding in findings] == ["device_driver"]
+    assert findings[0].growth == {"cuda:0": pytest.approx(2 * MIB, rel=0.01)}

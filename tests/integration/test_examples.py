@@ -24,9 +24,7 @@ FAILURES = {
 
 
 def on_cuda(name):
-    reason = "a store inside backward, which has its own thread there, gets the line of backward()"
-    fails = pytest.mark.xfail(name == "host_gradient", strict=True, reason=reason)
-    return pytest.param(name, "cuda", marks=[pytest.mark.gpu, fails])
+    return pytest.param(name, "cuda", marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in FAILURES), *map(on_cuda, FAILURES)])

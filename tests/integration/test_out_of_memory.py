@@ -13,8 +13,8 @@ from test_mitigation import SinCos, needs_proofs
 
 import leakguard
 from leakguard.model.sample import GIB, MIB
-from runs import Model, block, guarded, leak_warnings, loader, memory_cap, skip_libraries, trainer
 from leakguard.report.snapshot import MOST_EVENTS
+from runs import Model, block, guarded, leak_warnings, loader, memory_cap, skip_libraries, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 LONG_RUN = Path(__file__).parents[2] / "configs" / "long_run.yaml"

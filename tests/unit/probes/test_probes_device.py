@@ -41,7 +41,7 @@ def test_mps_gives_allocated_and_driver_memory_once_used(monkeypatch):
     mps, probe = FakeMps(monkeypatch, total=8 * GIB), DeviceProbe()
     assert_silent(probe)
     mps.allocated, mps.reserved = GIB, 2 * GIB
-    assert probe.read() == {"device_allocated": GIB, "device_driver": 2 * GIB}
+    assert probe.read() == {"device_allocated": GIB, "device_driver": 2 * GIB, "device_outside": GIB}
     assert probe.ceilings() == [Ceiling("mps:0", 8 * GIB, GIB)]
     assert NvmlProbe(probe).read() == NvmlProbe(probe).absent() == {}
     empty_cache()
