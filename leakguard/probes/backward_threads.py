@@ -37,6 +37,7 @@ class Numberings:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._threads: dict[int, ThreadClock] = {}
+        self._was_own = True
 
     def read(self) -> None:
         on_each(self._read_this_thread)
@@ -46,7 +47,12 @@ class Numberings:
         own = torch_private.nodes_created()
         makers = [each for each in self._threads.values() if each.rate and each.next_number > node_number]
         nearest = min(makers, key=lambda each: each.next_number, default=None)
-        return self._clock if nearest is None or node_number < own <= nearest.next_number else nearest
+        if nearest is None or own <= node_number:
+            self._was_own = nearest is None
+        # While one count overtakes the other, both threads have just used that number, so the last answer stands.
+        elif abs(own - nearest.next_number) > max(nearest.rate, self._clock.nodes_per_step()):
+            self._was_own = own < nearest.next_number
+        return self._clock if nearest is None or self._was_own else nearest
 
     def _read_this_thread(self) -> None:
         now = ThreadClock(self._clock.step, torch_private.nodes_created())
