@@ -109,7 +109,7 @@ class _CachingAllocator:
             # Expandable segments are not counted as segments, which also shows those turned on from code.
             if reserved and total("segment") and not self._expandable:
                 sample["device_fragmentation"] = total("inactive_split_bytes") / reserved
-        if all("inactive_split_bytes" in device for device in stats):
+        if self._backend() == "native" and all("inactive_split_bytes" in device for device in stats):
             sample["device_split"] = total("inactive_split_bytes")
         return sample
 

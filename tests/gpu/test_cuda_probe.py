@@ -56,6 +56,7 @@ def test_cuda_gives_every_allocator_signal_without_a_wait_or_a_reset():
         "device_reserved": 4 * GIB,
         "device_peak": 6 * GIB,
         "device_fragmentation": 0.25,
+        "device_split": GIB,
         "device_retries": 1,
         "host_pinned": 8 * MIB,
     }
