@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from leakguard.errors import ConfigError, LeakError, LeakWarning
 from leakguard.model.finding import Finding
+from leakguard.profiling import unprofiled
 from leakguard.version import __version__
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("leakguard.integrations")
     if name not in _HOMES:
         raise AttributeError(f"module 'leakguard' has no attribute {name!r}")
+    unprofiled(importlib.import_module, f"leakguard.{_HOMES[name]}")  # Loading a library takes a million calls.
     value = globals()[name] = getattr(importlib.import_module(f"leakguard.{_HOMES[name]}"), name)
     return value
 

@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 
 from leakguard import alerts, torch_private
 from leakguard.config import Config, ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, RunInfo
+from leakguard.engine.guard import Guard
+from leakguard.engine.run_info import RunInfo
 from leakguard.engine.scheduler import Budget
 from leakguard.errors import ConfigError, LeakError
 from leakguard.inspect.quiet import all_tracked_objects, collector_off

@@ -152,8 +152,10 @@ def _data_of(slots: Any) -> list[torch.Tensor]:
 
 
 def _is_second_time(error: RuntimeError) -> bool:
+    if "second time" in str(error):
+        return True
     raise_if_users(error)
-    return "second time" in str(error)
+    return False
 
 
 def storage_of(tensor: torch.Tensor) -> tuple[int, int, bool]:

@@ -1,6 +1,7 @@
 """Tells the user of each finding once, whichever ranks have it, and settles how the run ends."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from leakguard import alerts
 from leakguard.config import Config
@@ -17,15 +18,15 @@ _SECONDS_TO_END, _SECONDS_TO_SHOW = 30.0, 10.0
 
 
 class Announcer:
-    """`book` holds the findings by fingerprint. It belongs to the integration, and outlives the run."""
+    """`findings` is by fingerprint. It belongs to the integration, and outlives the run."""
 
-    def __init__(self, config: Config, book: dict[str, Finding], outputs: Outputs, clock: Clock) -> None:
-        self.peers = None
+    def __init__(self, config: Config, findings: dict[str, Finding], outputs: Outputs, clock: Clock) -> None:
+        self.peers, self.rank, self.first_step = None, 0, 0
         self.ending: str | None = None
         """It becomes `raise` or `stop` once every rank knows."""
         self.unanimous = True
         self.fuse = Fuse("talking to the other ranks")
-        self._config, self._book, self._outputs, self._clock = config, book, outputs, clock
+        self._config, self._findings, self._outputs, self._clock = config, findings, outputs, clock
         self._wish: str | None = None
         self._own: dict[str, Notice] = {}
         self._actions: dict[str, str] = {}  # These cover every rank's findings in this run.
@@ -43,8 +44,8 @@ class Announcer:
 
     @property
     def findings(self) -> list[Finding]:
-        """The book may also hold findings of earlier runs, which are left out."""
-        return [self._book[fingerprint] for fingerprint in self._actions]
+        """Those of earlier runs are left out."""
+        return [self._findings[fingerprint] for fingerprint in self._actions]
 
     @property
     def wants_to_end(self) -> bool:
@@ -55,11 +56,16 @@ class Announcer:
     def raises_alone(self) -> bool:
         return self._wish == "raise" and self.peers is None
 
+    def stamped(self, finding: Finding) -> Finding:
+        """The finding with this rank, and the run's present step."""
+        return replace(finding, step=self.first_step + self._clock.step, rank=self.rank, ranks=(self.rank,))
+
     def update(self, finding: Finding) -> None:
         """Take new figures for a finding, which are not worth a message."""
         key = finding.fingerprint
         self._own[key] = finding, self._own[key][1]
-        self._book[key] = merge([finding, self._book[key]])[0] if self.peers and key in self._book else finding
+        is_shared = self.peers and key in self._findings
+        self._findings[key] = merge([finding, self._findings[key]])[0] if is_shared else finding
         self._outputs.note(finding)
 
     def announce(self, finding: Finding, action: str) -> None:
@@ -128,7 +134,7 @@ class Announcer:
         for finding, action in self.fuse(peers.notices) or []:
             key = finding.fingerprint
             own = [self._own[key][0]] if finding.rank == 0 else []  # This rank's own is fresher than its post.
-            self._book[key], self._actions[key] = merge([*own, finding])[0], action
+            self._findings[key], self._actions[key] = merge([*own, finding])[0], action
             self._waiting.add(key)
 
     def _enter(self, finding: Finding, action: str) -> str:
@@ -146,7 +152,7 @@ class Announcer:
         seconds = max(_SECONDS_TO_END, 3 * between_looks) if self._config.can_end_run else _SECONDS_TO_SHOW
         spoken_for = peers.rank != 0 and self.fuse(peers.has_speaker)
         verdict = self.fuse(peers.meet, finished, seconds) or ranks.Verdict([], False)
-        self._book.update((finding.fingerprint, finding) for finding, _ in verdict.notices)
+        self._findings.update((finding.fingerprint, finding) for finding, _ in verdict.notices)
         agreed = {finding.fingerprint: action for finding, action in verdict.notices}
         self._actions = agreed | self._actions | agreed  # The order is the same on every rank.
         gravest = ranks.gravest(self._actions.values())
@@ -158,7 +164,7 @@ class Announcer:
 
     def _show(self, fingerprints: Iterable[str], dying: bool = False) -> None:
         for key in fingerprints:
-            finding, action = self._book[key], self._actions[key]
+            finding, action = self._findings[key], self._actions[key]
             if _news(finding, action) in self._shown:
                 continue
             self._shown.add(_news(finding, action))

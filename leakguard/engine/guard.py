@@ -1,54 +1,39 @@
 """One guarded run. Integrations tell it when batches begin and end, and it applies the verdicts."""
 
+import math
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from leakguard import alerts
 from leakguard.config import Config
 from leakguard.engine import ranks
 from leakguard.engine.announce import Announcer
-from leakguard.engine.investigation import Investigation
-from leakguard.engine.monitor import Monitor
-from leakguard.engine.respond import Responder
-from leakguard.engine.scheduler import Budget, Scheduler
-from leakguard.errors import LeakError
+from leakguard.engine.phase import Phase
+from leakguard.engine.run_info import RunInfo
+from leakguard.engine.validation import Validation
+from leakguard.engine.watchlist import Watchlist
+from leakguard.errors import LeakError, LeakWarning
 from leakguard.fuse import Fuse
 from leakguard.inspect import failure
-from leakguard.inspect.heap.roots import Named
-from leakguard.inspect.quiet import unprofiled
 from leakguard.judge import out_of_memory
-from leakguard.judge.policy import POLICY, Policy
-from leakguard.judge.run import Run
-from leakguard.judge.verdicts import Judgement
 from leakguard.model.finding import Finding
-from leakguard.model.sample import Sample
 from leakguard.probes import backward
 from leakguard.probes.clock import Clock
 from leakguard.probes.device import is_out_of_memory
+from leakguard.profiling import unprofiled
+from leakguard.report import silence
 from leakguard.report.evidence import EvidenceWriter
 from leakguard.report.outputs import Destination, Outputs
 from leakguard.report.snapshot import Snapshots
 
 _PATIENT_SYNCS = 5  # A process group, or rank 0's folder, seldom comes later than this many looks.
 _LONE_SYNC_FACTOR = 32
-
-
-@dataclass(frozen=True)
-class RunInfo:
-    """What an integration knows about the run."""
-
-    destination: Callable[[], Destination] = Destination
-    named: Named = dict
-    phase: str = "train"
-    first_step: int = 0
-    can_end: Callable[[], bool] = lambda: True  # It tells whether every rank can stop and save at this point.
-    checkpoint_bytes: Callable[[], float] = float  # It gives the host memory that it takes to save.
-    policy: Policy = POLICY
-    budget: Budget = Budget()  # noqa: RUF009  (it is frozen)
+_LAST_SECONDS = 0.7  # An error waits for the verdict this long at most.
 
 
 class Guard:
@@ -59,22 +44,19 @@ class Guard:
 
     def __init__(self, config: Config, findings: dict[str, Finding], info: RunInfo) -> None:
         self.config, self.clock, self._info = config, Clock(), info
-        self.attentive = True
+        self.attentive = self._draws = True
         self.failed = False  # Once it is closed, this tells whether it had turned itself, or its diagnosis, off.
-        self._scheduler = scheduler = Scheduler(self.clock, info.budget)
-        self._outputs, self._monitor = Outputs(), Monitor(config, scheduler)
-        self._investigation = Investigation(info.named, self._monitor, scheduler, info.policy, config.warmup_steps)
+        self._outputs = Outputs()
         self._announcer = Announcer(config, findings, self._outputs, self.clock)
-        readers, roots = self._monitor.readers, self._investigation.inspector.roots
-        self._responder = Responder(
-            config, self._announcer, scheduler, readers, roots, info.checkpoint_bytes, info.first_step
-        )
+        self._announcer.first_step = info.first_step
+        self._main = Phase(config, info, self.clock, self._announcer, Watchlist(info.watching, self._outputs.watch))
+        self._monitor = self._main.monitor
+        self._validation: Validation | None = None
         self._snapshots = Snapshots(config.oom_snapshot) if config.oom_snapshot else None
-        self._whole, self._diagnosis, self._snapshot_fuse = map(Fuse, ("the guard", "diagnosis", "the CUDA snapshot"))
+        self._whole, self._snapshot_fuse = Fuse("the guard"), Fuse("the CUDA snapshot")
         self._lock, self._missed = threading.RLock(), deque[None]()
         self._pid: int | None = os.getpid()
-        self._sync, self._drawn_at, self._next_work = scheduler.task(1), 0, 0
-        self._side_sample: Sample = {}
+        self._sync, self._drawn_at, self._next_work, self._wake_at = self._main.scheduler.task(1), 0, 0, 0.0
         self._whole(self._connect)
         self._whole(backward.listen, self)
 
@@ -110,7 +92,9 @@ class Guard:
             clock = self.clock
             clock.tick()
             # A training step leaves the processor's caches cold, so every call saved here counts.
-            is_idle = axis is None and clock.step < self._next_work and time.perf_counter() < self._outputs.record_due
+            if not self._draws:
+                axis, draws_next = None, False
+            is_idle = axis is None and clock.step < self._next_work and time.perf_counter() < self._wake_at
             if is_idle and not (draws_next and clock.step >= self._monitor.parts_task.due):
                 return False
             self._if_free(self._step, axis, draws_next)
@@ -118,17 +102,17 @@ class Guard:
         finally:
             self._lock.release()
 
-    def side_phase_begins(self) -> None:
-        """Validation within a fit, or the work at an epoch's end, begins."""
-        self._if_free(self._side_phase_begins)
+    def side_phase_begins(self, batches: int | None = None) -> None:
+        """A validation of so many batches begins within a fit, or the work at an epoch's end does."""
+        self._if_free(self._side_phase_begins, batches)
 
-    def side_step(self) -> None:
+    def side_step(self) -> bool:
+        """A validation batch has ended. Returns `should_stop`."""
         self._if_free(self._side_step)
+        return self.should_stop
 
     def side_phase_ends(self, phase: str, axis: int) -> None:
-        sample, self._side_sample = self._side_sample, {}
-        if sample:
-            self._if_free(self._outputs.draw, sample, axis, f"leakguard/{phase}")
+        self._if_free(self._side_phase_ends, phase, axis)
 
     def finish(self, axis: int | None = None) -> LeakError | None:
         """The run has ended normally. Returns the error to raise, if there is one."""
@@ -141,6 +125,7 @@ class Guard:
             try:
                 unprofiled(self._whole, self._finish, axis)
                 self._announcer.finish()
+                self._whole(self._explain_silence)
             except BaseException as error:
                 self.abort(error)
                 raise
@@ -151,9 +136,14 @@ class Guard:
     def abort(self, error: BaseException) -> None:
         """The run is dying of `error`, which must get through whatever happens here."""
         try:
-            if not self.closed and is_out_of_memory(error):
+            if not (self.closed or isinstance(error, LeakWarning)):
                 with self._lock:
-                    unprofiled(Fuse("the out-of-memory report"), self._report_out_of_memory, error)
+                    if is_out_of_memory(error):
+                        unprofiled(Fuse("the out-of-memory report"), self._report_out_of_memory, error)
+                    else:
+                        self._main.responder.is_dying = True
+                        unprofiled(self._whole, self._finish, None, _LAST_SECONDS)
+                        self._whole(self._explain_silence)
         finally:
             self.withdraw(f"ended by {type(error).__name__}")
 
@@ -185,72 +175,77 @@ class Guard:
         self.clock.catch_up()
 
     def _step(self, axis: int | None, draws_next: bool) -> None:
-        clock, monitor, outputs, responder = self.clock, self._monitor, self._outputs, self._responder
+        clock, main, monitor, outputs = self.clock, self._main, self._monitor, self._outputs
         self._catch_up()
         if clock.step >= self._sync.due:
             self._keep_in_touch()
         keeps = (axis is not None and outputs.draws) or clock.now >= outputs.record_due
-        for crossing in monitor.sample(keeps):
-            responder.crossed(crossing)
-        if keeps:
-            self._publish(axis)
+        main.sample(keeps)
+        if keeps or monitor.is_pressing:
+            self._publish(axis if keeps else None)
         if self._announcer.ending is None:
-            if responder.is_urgent or clock.step >= responder.look.due or self._investigation.is_due:
-                self._look()
-            responder.treat()
+            main.act()
             self._settle()
-        if (tracing := self._investigation.is_tracing) or (draws_next and outputs.draws):
+        if (tracing := main.investigation.is_tracing) or (draws_next and outputs.draws):
             monitor.measure_parts(in_any_case=tracing)
         monitor.plan()
-        self.attentive, clock.exact = monitor.attentive, self._investigation.is_open
-        self._next_work = 0 if self._announcer.wants_to_end or self._announcer.ending else self._scheduler.next_due()
+        self.attentive, clock.exact = monitor.attentive, main.investigation.is_open
+        self._wake_at, self._draws = min(outputs.record_due, monitor.pulse_due), outputs.draws
+        self._next_work = 0 if self._announcer.wants_to_end or self._announcer.ending else main.scheduler.next_due()
 
-    def _side_phase_begins(self) -> None:
+    def _side_phase_begins(self, batches: int | None) -> None:
         self._catch_up()
         self._monitor.side_phase_begins()
-        self.attentive = True
-        self._diagnosis(self._investigation.retrace)
+        self._end_validation()
+        self.attentive, self._validation = True, Validation(batches, self._monitor, self._watch_validation)
+        self._main.diagnosis(self._main.investigation.retrace)
+
+    def _watch_validation(self, clock: Clock) -> Phase:
+        """The main phase goes on checking the thresholds. It gives up a trace of its own, as there can be only one."""
+        self._main.investigation.close()
+        judged = self._main.responder.judged
+        config = self.config.model_copy(update={"warmup_steps": 0, "thresholds": {}})
+        phase = Phase(config, self._info, clock, self._announcer, self._main.responder.watchlist)
+        phase.responder.judged = judged
+        return phase
 
     def _side_step(self) -> None:
-        sample, crossings = self._monitor.sample_aside(self._outputs.draws and not self._side_sample)
-        self._side_sample.update(sample)
-        self._diagnosis(self._investigation.side_step)
+        if (validation := self._validation) is None or self._announcer.ending is not None:
+            return
+        sample, crossings = self._monitor.sample_aside(self._outputs.draws and not validation.sample)
+        validation.sample.update(sample)
+        self._main.diagnosis(self._main.investigation.side_step)
         for crossing in crossings:
-            self._responder.crossed(crossing, can_wait=False)  # No training step may come in time.
-        if crossings and self._announcer.ending is None:
-            self._look()
-            self._settle()
+            self._main.responder.crossed(crossing, can_wait=False)  # No training step may come in time.
+        if crossings:
+            self._main.look()
+        validation.step()
+        self._settle()
+
+    def _side_phase_ends(self, phase: str, axis: int) -> None:
+        if self._validation is not None and self._validation.sample:
+            self._outputs.draw(self._validation.sample, axis, f"leakguard/{phase}")
+        self._end_validation()
+
+    def _end_validation(self) -> None:
+        validation, self._validation = self._validation, None
+        if validation is not None:
+            validation.close()
 
     def _publish(self, axis: int | None, last: bool = False) -> None:
         """A signal that is expensive to read is drawn at its latest value."""
         sample = dict(self._monitor.sampler.latest)
-        if (freed := self._responder.freed_bytes) is not None:
+        if (freed := self._main.responder.freed_bytes) is not None:
             sample["mitigation_freed"] = freed
         if axis is not None:
             self._outputs.draw(sample, axis)
             self._drawn_at = self.clock.step
         self._outputs.keep(sample, self._info.first_step + self.clock.step, self.clock.now, last)
 
-    def _look(self, closing: bool = False) -> None:
-        started, investigation, responder = time.perf_counter(), self._investigation, self._responder
-        state, judgement = (responder.settled, responder.is_urgent), None
-        if closing:
-            judgement = self._diagnosis(investigation.conclude, *state)
-        else:
-            judgement = self._diagnosis(
-                investigation.advance, *state, state[1] or self.clock.step >= responder.look.due
-            )
-        if self._diagnosis.blown:  # Thresholds and the stop are still obeyed.
-            investigation.close()
-            judgement = Judgement(Run(investigation.evidence()))
-        if judgement is not None:
-            responder.consider(judgement)
-        self.clock.discount(time.perf_counter() - started)
-
     def _connect(self) -> None:
         announcer = self._announcer
         announcer.peers = announcer.fuse(ranks.connect, self.config.sync_every)
-        self._responder.rank = ranks.own_rank()
+        self._announcer.rank = ranks.own_rank()
         if announcer.peers is not None and announcer.peers.rank == 0:
             to = self._info.destination()
             announcer.fuse(announcer.peers.share, "folder", [to.folder, to.dashboard])
@@ -270,7 +265,7 @@ class Guard:
 
     def _open_outputs(self) -> None:
         """A rank with no folder of its own writes beside rank 0."""
-        to, peers, rank = self._info.destination(), self._announcer.peers, self._responder.rank
+        to, peers, rank = self._info.destination(), self._announcer.peers, self._announcer.rank
         if peers is not None and rank and to.folder is None and not to.boards:
             shared = self._announcer.fuse(peers.shared, "folder")
             if isinstance(shared, list):
@@ -279,33 +274,40 @@ class Guard:
                 return
         self._outputs.open(to, rank, self.config, self._info.phase)
         if self.config.save_evidence:
-            self._investigation.on_evidence = EvidenceWriter(to.folder, rank).write
+            self._main.investigation.on_evidence = EvidenceWriter(to.folder, rank).write
 
     def _settle(self) -> None:
         announcer = self._announcer
         if announcer.wants_to_end and (announcer.raises_alone or self._info.can_end()):
             announcer.settle()
 
-    def _finish(self, axis: int | None) -> None:
+    def _finish(self, axis: int | None, most_seconds: float = math.inf) -> None:
+        """What is read seldom is read once more, so that no verdict or peak rests on an old sample."""
+        self._end_validation()
         self._catch_up()
-        if self._investigation.is_open:
-            self._monitor.sampler.refresh_workers()
-            self._monitor.sample(False)
-        if self.clock.step > self._drawn_at and self._outputs.draws:
-            self._publish(axis, last=True)
-        if self.clock.step and self._announcer.ending is None:
-            self._look(closing=True)
+        if self.clock.step:
+            self._monitor.sampler.hasten(everything=True)
+            self._main.sample(False)
+            if self._outputs.draws:
+                self._publish(axis if self.clock.step > self._drawn_at else None, last=True)
+            if self._announcer.ending is None:
+                self._main.conclude(most_seconds)
+
+    def _explain_silence(self) -> None:
+        grown = silence.growth(self._monitor.first, self._monitor.sampler.latest)
+        if grown and not self._announcer.findings and self._announcer.rank == 0:
+            unnamed, watching = self._main.responder.watchlist.unnamed, self._info.watching.values()
+            alerts.tell("LeakGuard: " + silence.explain(self.clock.step, grown, watching, unnamed))
 
     def _report_out_of_memory(self, error: BaseException) -> None:
-        self._investigation.close()
+        investigation = ((self._validation and self._validation.phase) or self._main).investigation
+        investigation.close()
         self._catch_up()
-        readers, rank, step = self._monitor.readers, self._responder.rank, self._info.first_step + self.clock.step
-        judgement, sample = self._investigation.judge(), readers.device.read() | readers.heap.read()
-        failed = failure.describe(error, self._investigation.inspector.roots)
+        readers, rank, step = self._monitor.readers, self._announcer.rank, self._info.first_step + self.clock.step
+        judgement, sample = investigation.judge(), readers.device.read() | readers.heap.read()
+        failed = failure.describe(error, investigation.inspector.roots)
         leaks = self._announcer.findings or [each.candidate.finding for each in judgement.verdicts]
-        finding = replace(
-            out_of_memory.explain(failed, judgement.run, sample, leaks), step=step, rank=rank, ranks=(rank,)
-        )
+        finding = self._announcer.stamped(out_of_memory.explain(failed, judgement.run, sample, leaks))
         if self._snapshots is not None and (path := self._snapshot_fuse(self._snapshots.dump, rank, step)):
             finding = replace(finding, notes=(*finding.notes, f"open {path} at pytorch.org/memory_viz"))
         if not self._outputs.is_open:
@@ -315,10 +317,10 @@ class Guard:
     def _close(self, end: str) -> None:
         if self.closed:
             return
-        self.failed, self._pid, self._next_work = self._whole.blown or self._diagnosis.blown, None, 0
+        self.failed, self._pid, self._next_work = self._whole.blown or self._main.diagnosis.blown, None, 0
         backward.unlisten(self)
-        self._investigation.close()
-        self._monitor.sampler.close()
+        self._end_validation()
+        self._main.close()
         if self._snapshots is not None:
             self._snapshot_fuse(self._snapshots.close)
         self._outputs.close(end)

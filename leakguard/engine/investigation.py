@@ -13,7 +13,7 @@ from leakguard.inspect.quiet import hands_off
 from leakguard.judge import needs
 from leakguard.judge.growth import distinct_graphs, growing
 from leakguard.judge.policy import Policy
-from leakguard.judge.trend import find_trends, latest_jump
+from leakguard.judge.trend import find_trends, is_steep, latest_jump
 from leakguard.judge.verdicts import Judgement, judge
 from leakguard.model.evidence import Evidence
 from leakguard.model.verdict import Need, Work
@@ -39,7 +39,7 @@ class Investigation:
         self.inspector = Inspector(named, scheduler.clock, monitor.readers)
         self.on_evidence: Callable[[Judgement], object] = bool
         self._monitor, self._scheduler, self._clock, self._policy = monitor, scheduler, scheduler.clock, policy
-        self._first_look = self._next_look = warmup_steps + policy.trend_steps
+        self._warmup, self._next_look = warmup_steps, warmup_steps + policy.node_trend_steps
         self._task, self._costs = scheduler.task(), {work: Task() for work in Work}
         self._job: tuple[Work, Job] | None = None
         self._job_seconds = 0.0
@@ -56,9 +56,9 @@ class Investigation:
     def is_due(self) -> bool:
         """A look wakes nobody while the guard only watches, since it has nothing to see before the next sample."""
         step = self._clock.step
-        if step > self._first_look and self._monitor.sampler.rate.ageing(step) < 1:
+        if step > self._warmup and self._monitor.sampler.rate.ageing(step) < 1:
             self._next_look = min(self._next_look, step + self._look_gap())
-        return step >= min(self._task.due, self._next_look) or self._monitor.has_surged
+        return step >= min(self._task.due, self._next_look) or self._monitor.is_pressing
 
     def advance(self, settled: frozenset[str], urgent: bool, in_any_case: bool) -> Judgement | None:
         """Make one pause at most. There is a judgement if anything grows, or `in_any_case`."""
@@ -68,21 +68,26 @@ class Investigation:
                 return None
         self._next_look = self._clock.step + self._look_gap()
         if not (self.is_open or in_any_case or self._sees_growth()):
-            self.state = State.WATCHING
+            self._rest()
             return None
+        self._monitor.keeps_warm_up |= not urgent
         judgement = self.judge(settled, urgent)
         if not has_worked and self._start(judgement) and self._job is None:
             judgement = self.judge(settled, urgent)
         self._plan(judgement)
         return judgement
 
-    def conclude(self, settled: frozenset[str], urgent: bool) -> Judgement:
+    def conclude(self, settled: frozenset[str], urgent: bool, most_seconds: float) -> Judgement:
+        """No search is begun that is expected to end after `most_seconds`."""
+        deadline = time.perf_counter() + most_seconds
         was_open, self.state, self._clock.closing = self.is_open, State.ENDING, True
         if self._job is not None:
             self._resume(True)
         judgement = self.judge(settled, urgent)
         for _ in range(_MOST_LAST_SEARCHES if was_open or urgent else 0):
-            if not self._start(judgement):
+            left = deadline - time.perf_counter()
+            quick = [need for need in judgement.needs if self._expected_seconds(need.work) < left]
+            if not self._start(judgement._replace(needs=quick)):
                 break
             judgement = self.judge(settled, urgent)
         return judgement
@@ -118,16 +123,27 @@ class Investigation:
             self._resume(False)
 
     def close(self) -> None:
-        job, self._job, self._task.due = self._job, None, NEVER
+        job, self._job, self._job_seconds, self._task.due = self._job, None, 0.0, NEVER
         if job is not None:
             job[1].close()
 
     def _sees_growth(self) -> bool:
         history = self._monitor.history()
-        return (
-            bool(find_trends(history, self._policy))
-            or latest_jump(history, self._policy) > self.inspector.searches().began
-        )
+        trends = find_trends(history, self._policy)
+        if self._clock.step < self._warmup:
+            return is_steep(trends, self._policy)
+        return bool(trends) or latest_jump(history, self._policy) > self.inspector.searches().began
+
+    def _rest(self) -> None:
+        step = self._clock.step
+        self.state, self._task.due = State.WARM_UP if step < self._warmup else State.WATCHING, NEVER
+        self._next_look = max(self._next_look, self._warmup + self._policy.node_trend_steps)
+        if step < self._policy.smoke_test_steps:
+            self._next_look = min(self._next_look, max(step + 1, self._warmup + self._policy.node_trend_steps))
+
+    def _expected_seconds(self, work: Work) -> float:
+        """A collection that has never been run takes about as long as a wide snapshot."""
+        return self._costs[work].last_cost or max(task.last_cost for task in self._costs.values())
 
     def _look_gap(self) -> int:
         """Growth that begins late is looked at as often as in a young run."""
@@ -186,7 +202,7 @@ class Investigation:
             if run.searches.snapshots:
                 with self._monitor.own_memory():
                     self.inspector.rest()
-            self.state, self._task.due = State.WATCHING, NEVER
+            self._rest()
         else:
             self.state = State.INVESTIGATING if any(need.harm for need in judgement.needs) else State.TRACKING
             steps = [need.step for need in self._affordable(judgement)]

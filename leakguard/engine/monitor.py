@@ -1,7 +1,6 @@
 """Takes samples, keeps their history, and checks them against thresholds."""
 
 import contextlib
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,16 +12,16 @@ from leakguard.engine.scheduler import Scheduler, Task
 from leakguard.fuse import passed_over
 from leakguard.judge.policy import FLOORS, POLICY
 from leakguard.judge.thresholds import Crossing, Thresholds
-from leakguard.model.sample import MIB, SIGNALS, Room, Sample
+from leakguard.model.sample import SIGNALS, Room, Sample
 from leakguard.model.series import History, Series
 from leakguard.probes.clock import NEVER
 from leakguard.probes.parts import StepParts
 from leakguard.probes.readers import Readers
 
 _KEPT = {*FLOORS, *SIGNALS, "heap_free", "host_virtual", "worker_anon", "device_split", *dict(POLICY.ring_entry_bytes)}
-_SURGE_BYTES = 64 * MIB
+PULSE_SECONDS = 0.25  # The level is read this often, since steep growth cannot wait for the next sample.
+_FIRST_SAMPLED_STEPS = 6  # A steep trend takes a sample after each of the first steps.
 _PARTS_SECONDS = 0.002  # A heap that takes longer to read is not read around each backward pass.
-_EARLY_STEPS = 16  # Levels are read this far past warm-up, until the samples can show a trend.
 
 
 class Monitor:
@@ -32,17 +31,15 @@ class Monitor:
         self.parts: StepParts | None = None
         self.parts_task = Task(0)  # It is done before a step that is drawn, and wakes nobody.
         self.attentive = True
-        self._scheduler, self._audit, self._early = scheduler, scheduler.task(0), scheduler.task(1)
+        self._scheduler, self._audit, self._pulse = scheduler, scheduler.task(0), scheduler.task(1)
         self._thresholds = Thresholds(config.thresholds, self.readers.capacity)
         self._history: dict[str, History] = defaultdict(History)
         self._side_history: dict[str, History] = defaultdict(History)
         self._side_batches = 0
-        self._level_at_look = math.inf
-
-    @property
-    def has_surged(self) -> bool:
-        """Whether memory has risen so far since the last look that the next should not wait."""
-        return self._level() > self._level_at_look + _SURGE_BYTES
+        self.pulse_due, self._high, self._is_warm = 0.0, 0.0, False
+        self.first: Sample = {}  # This is the sample after the first step.
+        self.is_pressing = False  # The latest sample should be looked at now.
+        self.keeps_warm_up = False  # Steep growth has made the samples of the warm-up worth keeping.
 
     def plan(self) -> None:
         """Decide whether the next step's backward passes matter."""
@@ -71,16 +68,18 @@ class Monitor:
         """Read what is due at the end of a batch."""
         step, latest = self._clock.step, self.sampler.latest
         self._finish_parts()
-        self._read_early(step)
+        has_surged = self._take_pulse(step)
+        if step >= self._warmup and not self._is_warm:
+            self._is_warm, self._history = True, self._history if self.keeps_warm_up else defaultdict(History)
         workers = latest.get("worker_identity")
         sample = self.sampler.read(step, to_draw)
         if sample.get("worker_identity", workers) != workers:  # New workers start afresh.
             for name in ("worker_memory", "worker_anon"):
                 self._history.pop(name, None)
-        if not sample or step < self._warmup:
-            return []
+        self.first = self.first or dict(sample)
         self._enter(self._history, step, sample)
-        return list(self._thresholds.check("main", sample, self._history))
+        self.is_pressing = has_surged or (not self._is_warm and "host_heap" in sample)
+        return list(self._thresholds.check("main", sample, self._history, self._is_warm))
 
     def sample_aside(self, to_draw: bool) -> tuple[Sample, list[Crossing]]:
         """Read at the end of a validation batch."""
@@ -89,11 +88,16 @@ class Monitor:
         if self._clock.step < self._warmup:
             return sample, []
         self._enter(self._side_history, self._side_batches, sample)
-        return sample, list(self._thresholds.check("side", sample, self._side_history))
+        return sample, list(self._thresholds.check("side", sample, self._side_history, True))
 
     def history(self) -> dict[str, Series]:
-        self._level_at_look = self._level()
         return {name: history.series() for name, history in self._history.items()}
+
+    def level(self) -> tuple[float, float]:
+        """Resident host bytes and allocated device bytes, which are the cheapest to read."""
+        with passed_over("reading the level"):  # The probe's own read tells the user.
+            return self.readers.rss.read()["host_anon"], self.readers.device.allocated() or 0
+        return 0, 0
 
     def room(self) -> Room:
         with passed_over("reading the limits"):  # The probe's own read tells the user.
@@ -111,16 +115,20 @@ class Monitor:
         for name in _KEPT & sample.keys():
             history[name].add(step, sample[name] - self.sampler.own[name])
 
-    def _read_early(self, step: int) -> None:
-        """A fast leak ends the run before warm-up does."""
-        if step < self._early.due:
-            return
-        self._early.due = step + 1 + step // 4 if step <= self._warmup + _EARLY_STEPS else NEVER
-        with passed_over("reading the early levels"):
-            for name, value in zip(("early_host", "early_device"), self.sampler.level_reader()(), strict=True):
-                self._history[name].add(step, value)
-        if self._early.due == NEVER:
-            self._history.pop("early_host", None), self._history.pop("early_device", None)
+    def _take_pulse(self, step: int) -> bool:
+        """After a surge to a new high, memory is sampled at every step for as long as it rises steeply."""
+        follows_surge = step >= self._pulse.due
+        if not follows_surge and self._clock.now < self.pulse_due:
+            return False
+        self.pulse_due, level = self._clock.now + PULSE_SECONDS, sum(self.level())
+        has_surged = level - self._high >= (
+            POLICY.steep_bytes / POLICY.steep_steps if follows_surge else POLICY.surge_bytes
+        )
+        self._pulse.due = step + 1 if has_surged or step < POLICY.smoke_test_steps else NEVER
+        if has_surged or step <= _FIRST_SAMPLED_STEPS:
+            self._high = max(self._high, level)
+            self.sampler.hasten()
+        return has_surged
 
     def _finish_parts(self) -> None:
         parts, self.parts = self.parts, None
@@ -137,6 +145,3 @@ class Monitor:
             with passed_over("reading the guard's own memory"):
                 footprint |= probe.read()
         return footprint
-
-    def _level(self) -> float:
-        return self.sampler.latest.get("host_anon", 0) + self.sampler.latest.get("device_allocated", 0)

@@ -1,16 +1,18 @@
 """Turns verdicts and crossed thresholds into findings, and applies the action to each."""
 
 import functools
-from collections.abc import Callable
+import itertools
 from dataclasses import replace
 
 from leakguard.config import Config
 from leakguard.engine.announce import Announcer
 from leakguard.engine.identities import Identities, is_ignored
+from leakguard.engine.run_info import RunInfo
 from leakguard.engine.scheduler import Scheduler, Task
+from leakguard.engine.watchlist import Watchlist
 from leakguard.fuse import Fuse
 from leakguard.inspect.heap.roots import Roots
-from leakguard.judge.forecast import Outlook, host_rates, still_rising
+from leakguard.judge.forecast import Forecast, Outlook, host_rates, still_rising
 from leakguard.judge.no_holder import unknown
 from leakguard.judge.run import Run
 from leakguard.judge.thresholds import Crossing
@@ -30,34 +32,34 @@ _STOP_NOTE = "the run is stopped before memory runs out (stop_steps_before_oom)"
 
 
 class Responder:
-    """`checkpoint_bytes` tells how much host memory it takes to save the run."""
-
     def __init__(
         self,
         config: Config,
+        info: RunInfo,
         announcer: Announcer,
+        watchlist: Watchlist,
         scheduler: Scheduler,
         readers: Readers,
         roots: Roots,
-        checkpoint_bytes: Callable[[], float],
-        first_step: int,
     ) -> None:
-        self.rank = 0
+        self.is_dying = False  # An error is ending the run, so findings are only shown.
+        self.watchlist = watchlist
         self.settled: frozenset[str] = frozenset()
         self.look = scheduler.task()
         self._config, self._announcer, self._scheduler, self._clock = config, announcer, scheduler, scheduler.clock
-        self._readers, self._roots, self._first_step = readers, roots, first_step
-        self._checkpoint_bytes = functools.cache(checkpoint_bytes)
+        self._readers, self._roots = readers, roots
+        self._checkpoint_bytes = functools.cache(info.checkpoint_bytes)
         self._reported: dict[str, Finding] = {}
         self._identities, self._peaks, self._outlook = Identities(), Peaks(), Outlook(Room(), {})
         self._crossings: list[tuple[Crossing, int]] = []
+        self._excused: list[Crossing] = []  # An ignored holder crossed these, and another may yet.
         self._treatments: dict[str, tuple[Treatment, Task]] = {}
         self._mitigation = Fuse("mitigation")
         self._stopping = False
         self._last_chance: int | None = None  # A leak that is about to end the run needs a name by this step.
-        self._judged = {gauge.family for gauge in SIGNALS.values() if config.auto_detect is not False}
+        self.judged = {gauge.family for gauge in SIGNALS.values() if config.auto_detect is not False}
         if config.auto_detect is None:
-            self._judged -= {SIGNALS[signal].family for signal in config.thresholds}
+            self.judged -= {SIGNALS[signal].family for signal in config.thresholds}
 
     @property
     def is_urgent(self) -> bool:
@@ -74,10 +76,14 @@ class Responder:
     def consider(self, judgement: Judgement) -> None:
         run, step = judgement.run, judgement.run.step
         steps_left = self._look_ahead(run)
-        if self._last_chance is None and steps_left <= self._config.stop_steps_before_oom + _STEPS_TO_DIAGNOSE:
+        if steps_left > self._config.stop_steps_before_oom + _STEPS_TO_DIAGNOSE:
+            self._last_chance = None
+        elif self._last_chance is None:
             self._last_chance = step + (0 if self._reported else _STEPS_TO_NAME)
         self._answer_crossings(judgement, steps_left)
         latest = dict(filter(None, (self._answer(verdict) for verdict in judgement.verdicts)))
+        waiting = [each for each in judgement.verdicts if not (each.reports or self._is_known(each))]
+        self.watchlist.update(run, [(each, self._stamped(each.candidate.finding)) for each in waiting], self.settled)
         for key in list(self._reported):
             self._refresh(key, latest.get(key), run, steps_left)
         if self._config.stop_steps_before_oom and not self._stopping and not run.closing:
@@ -106,7 +112,13 @@ class Responder:
             swings = self._peaks.read(self._readers.device.read() if room.devices else {})
         self._outlook = Outlook(room, trends, swings, neighbours or 0)
         forecast = self._outlook.forecast()
-        return forecast.steps if forecast else NEVER
+        return self._steps_left(forecast, run)
+
+    def _steps_left(self, forecast: Forecast | None, run: Run) -> int:
+        """Memory never runs out in a run that ends first."""
+        left = run.progress.left_in_run
+        is_safe = forecast is None or (left is not None and left < run.policy.room_share * forecast.steps)
+        return NEVER if forecast is None or is_safe else forecast.steps
 
     def _answer_crossings(self, judgement: Judgement, steps_left: int) -> None:
         run, (waiting, self._crossings) = judgement.run, (self._crossings, [])
@@ -117,9 +129,26 @@ class Responder:
                 self._crossings.append((crossing, deadline))
                 continue
             candidate = blamed.candidate if blamed else unknown(run, crossing.signal, "crossed its threshold")
-            if not is_ignored(candidate, self._config.ignore):
-                finding = replace(candidate.finding, signal=crossing.signal, threshold=crossing.text)
-                self._report(replace(candidate, finding=finding), bool(blamed and blamed.reports))
+            if is_ignored(candidate, self._config.ignore):
+                self._excused.append(crossing)
+            else:
+                self._report_crossing(crossing, candidate, bool(blamed and blamed.reports))
+        for crossing, verdict in itertools.product(self._excused, judgement.verdicts):
+            candidate, is_named = verdict.candidate, verdict.reports or verdict.candidate.finding.holder is not None
+            is_guilty = (
+                is_named and crossing.is_crossed_by(candidate) and not is_ignored(candidate, self._config.ignore)
+            )
+            if is_guilty and not verdict.may_be_garbage and crossing in self._excused:
+                self._excused.remove(crossing)
+                self._report_crossing(crossing, candidate, verdict.reports)
+
+    def _report_crossing(self, crossing: Crossing, candidate: Candidate, is_proved: bool) -> None:
+        finding = replace(candidate.finding, signal=crossing.signal, threshold=crossing.text)
+        self._report(replace(candidate, finding=finding), is_proved)
+
+    def _is_known(self, verdict: Verdict) -> bool:
+        candidate = verdict.candidate
+        return candidate.finding.fingerprint in self.settled or self._identities.find(candidate, False) is not None
 
     def _answer(self, verdict: Verdict) -> tuple[str, Finding] | None:
         """Returns the latest figures for a finding, if the verdict is about one."""
@@ -127,10 +156,10 @@ class Responder:
         if is_ignored(candidate, self._config.ignore):
             self.settled |= {finding.fingerprint}
             return None
-        is_due = verdict.reports and SIGNALS[finding.signal].family in self._judged
+        is_due = verdict.reports and SIGNALS[finding.signal].family in self.judged
         if verdict.may_be_garbage or not (is_due or self._identities.find(candidate, verdict.reports)):
             return None
-        self.settled |= {finding.fingerprint} if verdict.reports else set()
+        self.settled |= {finding.fingerprint} if verdict.reports or finding.holder else set()
         return self._report(candidate, verdict.reports), finding
 
     def _report(self, candidate: Candidate, is_proved: bool) -> str:
@@ -140,11 +169,11 @@ class Responder:
         if old is not None and (old.cause != "unknown" or candidate.finding.cause == "unknown"):
             self._save(replace(old, threshold=old.threshold or candidate.finding.threshold))
             return key
-        finding = replace(candidate.finding, fingerprint=key, step=self._first_step + self._clock.step)
+        finding = self._stamped(replace(candidate.finding, fingerprint=key))
         if old is not None:
             finding = replace(finding, step=old.step, signal=old.signal, threshold=old.threshold)
         action = str(self._config.action)
-        if action == "mitigate":
+        if action == "mitigate" and not self.is_dying:
             allowed = self._config.mitigations
             treatment = Treatment(replace(candidate, finding=finding), allowed, self._roots, self._readers, self._clock)
             self._treatments[key] = treatment, self._scheduler.task(0)
@@ -186,21 +215,26 @@ class Responder:
         margin = self._config.stop_steps_before_oom + self._config.sync_every * (self._announcer.peers is not None)
         treatments = [treatment for treatment, _ in self._treatments.values()]
         # A treatment's first pass ends a trend that the history still shows.
-        if forecast is None or forecast.steps > margin or any(each.has_just_helped for each in treatments):
-            return forecast.steps if forecast else NEVER
-        if self._clock.step < (self._last_chance or 0) and forecast.steps > max(margin / 2, 2 * _STEPS_TO_NAME):
-            return forecast.steps  # The name may bring a cure.
-        blamed = judgement.blame(forecast.signal)
-        if blamed is not None and not blamed.reports and blamed.candidate.finding.holder is not None:
-            return forecast.steps  # It has shown a bound that fits, or is about to be reported.
+        steps_left = self._steps_left(forecast, judgement.run)
+        if forecast is None or steps_left > margin or any(each.has_just_helped for each in treatments):
+            return steps_left
+        step, blamed = self._clock.step, judgement.blame(forecast.signal)
+        if blamed is not None and not blamed.reports:
+            if blamed.candidate.finding.holder is not None:
+                return forecast.steps  # It has shown a bound that fits, or is about to be reported.
+            blamed = None
+        if blamed is None and step > (self._last_chance or 0) + 1:
+            self._last_chance = step + _STEPS_TO_NAME  # The last urgent search was about other growth.
+        if step < (self._last_chance or 0) and forecast.steps > _STEPS_TO_NAME + 1:
+            return forecast.steps  # The name may bring a cure or an excuse.
         family = SIGNALS[forecast.signal].family
         uncured = [
             each.candidate for each in treatments if not each.outcome.cured and family in each.candidate.families
         ]
         nameless = unknown(judgement.run, forecast.signal, f"is about to reach {forecast.limit}")
         candidate = blamed.candidate if blamed else next(iter(uncured), nameless)
-        key = self._identities.enter(candidate, bool(blamed and blamed.reports))
-        finding = self._reported.get(key) or replace(candidate.finding, step=self._first_step + self._clock.step)
+        key = self._identities.enter(candidate, blamed is not None)
+        finding = self._reported.get(key) or self._stamped(candidate.finding)
         self._stopping = True
         self._announce(replace(finding, notes=(*finding.notes, _STOP_NOTE)), "stop")
         return NEVER
@@ -212,9 +246,14 @@ class Responder:
         return replace(finding, steps_to_oom=forecast.steps, minutes_to_oom=minutes, limit=forecast.limit)
 
     def _announce(self, finding: Finding, action: str) -> None:
-        rank = self.rank
-        self._reported[finding.fingerprint] = finding = self._with_forecast(replace(finding, rank=rank, ranks=(rank,)))
-        self._announcer.announce(finding, action)
+        self._reported[finding.fingerprint] = finding = self._with_forecast(finding)
+        if self.is_dying:
+            self._announcer.last_words(finding)
+        else:
+            self._announcer.announce(finding, action)
+
+    def _stamped(self, finding: Finding) -> Finding:
+        return self._with_forecast(self._announcer.stamped(finding))
 
     def _save(self, finding: Finding) -> None:
         if finding != self._reported[finding.fingerprint]:

@@ -15,6 +15,7 @@ from leakguard.probes.clock import NEVER
 from leakguard.probes.hooks import HooksProbe
 from leakguard.probes.host import BlocksProbe
 from leakguard.probes.limits import LimitsProbe
+from leakguard.probes.peaks import PeakProbe
 from leakguard.probes.readers import Readers
 from leakguard.probes.rings import RingsProbe
 from leakguard.probes.workers import WorkersProbe
@@ -58,7 +59,8 @@ class Sampler:
 
         def source(name: str, probe: Probe, rate: SamplingRate | None, *signals: str, is_main: bool = False) -> _Source:
             has_threshold = any(signal in thresholds for signal in signals)
-            return _Source(probe, Fuse(name), scheduler.task(first_step), rate, has_threshold, bool(signals), is_main)
+            task = scheduler.task(1 if has_threshold else first_step)
+            return _Source(probe, Fuse(name), task, rate, has_threshold, bool(signals), is_main)
 
         self._heap = source("the heap probe", readers.heap, own, "host_heap")
         self._sources = [
@@ -70,6 +72,7 @@ class Sampler:
             source("the Python object probe", BlocksProbe(), own),
             source("the hook count", HooksProbe(), own),
             source("the count of torch's logs", RingsProbe(), own),
+            source("the peak probe", PeakProbe(), own, "host_peak"),
             source("the limits probe", LimitsProbe(), None),
             source("NVML", readers.nvml, own, "device_driver"),
             source("the worker probe", WorkersProbe(), self._worker_rate, "worker_memory"),
@@ -92,15 +95,19 @@ class Sampler:
         for name, value in sample.items() if step >= self._first_step else ():
             (self._worker_rate if name in _WORKER_FLOORS else self.rate).note(step, name, value - self.own[name])
         for source in was_read:
-            source.task.due = self._next_read(source)
+            due = self._next_read(source)
+            source.task.due = (
+                min(due, self._first_step) if step < self._first_step else due
+            )  # Growth counts from there.
         before, self._ageing = self._ageing, self.rate.ageing(step)
         for source in self._sources if self._ageing < before else ():  # Memory has begun to rise.
-            source.task.due = min(source.task.due, self._next_read(source))
+            source.task.due = min(source.task.due, max(step + 1, self._next_read(source)))
         return sample
 
-    def refresh_workers(self) -> None:
-        """They are read seldom, and a verdict at the run's end must not rest on an old reading."""
-        self._sources[-1].task.due = 0
+    def hasten(self, everything: bool = False) -> None:
+        """Make the next read cover the signals that show steep growth, or everything."""
+        for source in self._sources if everything else self._sources[:3]:
+            source.task.due = 0
 
     def read_aside(self, batch: int, to_draw: bool) -> Sample:
         """Validation is drawn once, and is otherwise read only for thresholds."""

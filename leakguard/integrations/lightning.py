@@ -11,7 +11,8 @@ from typing_extensions import Unpack
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, RunInfo
+from leakguard.engine.guard import Guard
+from leakguard.engine.run_info import RunInfo
 from leakguard.errors import LeakError
 from leakguard.fuse import Fuse, raise_if_users
 from leakguard.inspect.usercode import adopt_package
@@ -54,6 +55,7 @@ class LeakGuard(_EitherCallback):
         self.checkpoint_path: str | None = None
         """Where the action `stop` has saved the run."""
         self._findings: dict[str, Finding] = {}
+        self._watching: dict[str, Finding] = {}
         self._steps = self._evaluated = 0
         # Lightning refuses two callbacks with one key, and asks before a guard can know its position.
         self.state_key = f"LeakGuard@{id(self):x}"
@@ -70,6 +72,11 @@ class LeakGuard(_EitherCallback):
         self._findings.update((finding.fingerprint, finding) for finding in self._mailbox.collect())
         return list(self._findings.values())
 
+    @property
+    def watching(self) -> list[Finding]:
+        """Growth that has a name but is no finding. The first note of each says why not."""
+        return list(self._watching.values())
+
     def state_dict(self) -> dict[str, Any]:
         """The state has only primitives, for `weights_only`, and nothing private, as people publish checkpoints."""
         findings = [finding.publishable().to_dict() for finding in self._findings.values()]
@@ -81,7 +88,7 @@ class LeakGuard(_EitherCallback):
                 raise ValueError(f"it is from a newer LeakGuard, state version {state_dict['version']}")
             findings = [Finding.from_dict(each) for each in state_dict["findings"]]
             self._steps = int(state_dict["steps"])
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             alerts.caution(f"LeakGuard: its state in the checkpoint was not restored ({error}). Training goes on.")
             return
         for finding in findings:
@@ -103,7 +110,7 @@ class LeakGuard(_EitherCallback):
         self._begin(trainer, "train")
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._set_epoch(trainer.num_training_batches)
+        self._set_epoch(trainer.num_training_batches, adapter.batches_left(trainer))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._guard is not None:
@@ -133,13 +140,13 @@ class LeakGuard(_EitherCallback):
         if not self._in_fit:
             self._begin(trainer, "validation", trainer.num_val_batches)
         elif self._guard is not None:
-            self._guard.side_phase_begins()
+            self._guard.side_phase_begins(adapter.count(trainer.num_val_batches))
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if not self._in_fit:
             self._evaluation_step(trainer)
-        elif self._guard is not None and not trainer.sanity_checking:
-            self._guard.side_step()
+        elif (guard := self._guard) and not trainer.sanity_checking and guard.side_step() and self._minimums is None:
+            self._stop(trainer, guard)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._in_fit:
@@ -197,18 +204,18 @@ class LeakGuard(_EitherCallback):
             named=lambda: adapter.named(trainer),
             phase=phase,
             first_step=self._steps if phase == "train" else 0,
-            # Ranks may evaluate different numbers of batches, so they end only when all are done.
-            can_end=lambda: trainer.training and not adapter.is_accumulating(trainer),
+            can_end=lambda: self._in_fit and adapter.can_stop(trainer),
+            watching=self._watching,
             checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
         self._every = self.config.log_every or trainer.log_every_n_steps
         guard_begins(self._findings)
         self._guard = Fuse("the guard")(Guard, self.config, self._findings, info)
-        self._set_epoch(sum(batches) if isinstance(batches, list) else batches)
+        self._set_epoch(batches, batches)
 
-    def _set_epoch(self, batches: float | None) -> None:
+    def _set_epoch(self, batches: Any, left_in_run: Any) -> None:
         if self._guard is not None:
-            self._guard.clock.end_epoch(int(batches) if batches and math.isfinite(batches) else None)
+            self._guard.clock.end_epoch(adapter.count(batches), adapter.count(left_in_run))
 
     def _end(self, axis: int | None) -> None:
         guard, self._guard = self._guard, None

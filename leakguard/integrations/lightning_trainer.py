@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Callable
 from operator import attrgetter
@@ -23,6 +24,26 @@ axis: Callable[[Any], int] = attrgetter("fit_loop.epoch_loop._batches_that_stepp
 
 def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
+
+
+def can_stop(trainer: Any) -> bool:
+    """Ranks may validate different numbers of batches, so only a lone process stops within a validation."""
+    return not is_accumulating(trainer) if trainer.training else bool(trainer.world_size == 1)
+
+
+def count(batches: float | list[float] | None) -> int | None:
+    """Lightning gives a number for each loader, which is infinite if the loader has no length."""
+    total = sum(batches) if isinstance(batches, list) else batches
+    return int(total) if total and math.isfinite(total) else None
+
+
+def batches_left(trainer: Any) -> float:
+    """The most that the fit can still take, from the start of an epoch."""
+    has_epochs, has_steps = (trainer.max_epochs or -1) > 0, trainer.max_steps > 0
+    by_epochs = (trainer.max_epochs - trainer.current_epoch) * trainer.num_training_batches if has_epochs else math.inf
+    by_steps = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches if has_steps else math.inf
+    # A module that steps its own optimisers may take any number of batches for a step.
+    return float(min(by_epochs, by_steps) if trainer.lightning_module.automatic_optimization else by_epochs)
 
 
 def named(trainer: Any) -> dict[str, object]:

@@ -10,7 +10,8 @@ from typing_extensions import Self, Unpack
 
 from leakguard import alerts
 from leakguard.config import LOG_EVERY, Config, ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, RunInfo
+from leakguard.engine.guard import Guard
+from leakguard.engine.run_info import RunInfo
 from leakguard.errors import ConfigError
 from leakguard.fuse import Fuse
 from leakguard.inspect.heap.roots import Named
@@ -31,6 +32,7 @@ class Watch:
         self.config = config
         self._destination, self._named = destination, named
         self._findings: dict[str, Finding] = {}
+        self._watching: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._began, self._beginning = False, {"token": True}
         self._step: Callable[[], None] | None = None
@@ -40,6 +42,11 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         return list(self._findings.values())
+
+    @property
+    def watching(self) -> list[Finding]:
+        """Growth that has a name but is no finding. The first note of each says why not."""
+        return list(self._watching.values())
 
     @property
     def should_stop(self) -> bool:
@@ -90,7 +97,7 @@ class Watch:
     def _begin(self) -> None:
         self._began, self._passes_before = True, backward.passes
         if self.config.enabled:
-            info = RunInfo(lambda: self._destination, self._named, first_step=self._steps)
+            info = RunInfo(lambda: self._destination, self._named, first_step=self._steps, watching=self._watching)
             guard_begins(self._findings)
             self._guard = Fuse("the guard")(Guard, self.config, self._findings, info)
         if self._guard is not None:

@@ -1,6 +1,7 @@
 """`LeakGuardCallback`: the guard in a Hugging Face `Trainer`."""
 
 import contextlib
+import weakref
 from typing import Any
 
 from typing_extensions import Unpack
@@ -17,16 +18,17 @@ except ModuleNotFoundError as error:
 
 from leakguard import alerts
 from leakguard.config import ConfigSource, Settings, load_config
-from leakguard.engine.guard import Guard, RunInfo
+from leakguard.engine.guard import Guard
+from leakguard.engine.run_info import RunInfo
 from leakguard.errors import LeakError
 from leakguard.fuse import Fuse
 from leakguard.inspect.usercode import adopt_package
 from leakguard.integrations import handoff
 from leakguard.integrations import transformers_trainer as adapter
 from leakguard.model.finding import Finding
+from leakguard.model.path import GATHERED
 from leakguard.report.outputs import Destination
 
-_GATHERED = "predictions_gathered_by_trainer"
 _MOST_LOG_GAP = 50  # The Trainer's default of 500 steps would draw next to nothing.
 
 
@@ -46,21 +48,28 @@ class LeakGuardCallback(TrainerCallback):
     def __init__(self, config: ConfigSource = None, **settings: Unpack[Settings]) -> None:
         self.config = load_config(config, **settings)
         self._findings: dict[str, Finding] = {}
+        self._watching: dict[str, Finding] = {}
         self._guard: Guard | None = None
         self._undo: contextlib.ExitStack | None = None
         self._pending: LeakError | None = None
         self._phase: str | None = None
         self._checkpoint: str | None = None
+        self._gatherers: list[weakref.ref[object]] = []
         self._every = self._evaluated = 0
-        self._at_optimizer_step = self._evaluating = self._stopping = False
+        self._can_stop = self._evaluating = self._stopping = False
 
     @property
     def findings(self) -> list[Finding]:
         """There is one for each bug, during and after the run."""
         return list(self._findings.values())
 
+    @property
+    def watching(self) -> list[Finding]:
+        """Growth that has a name but is no finding. The first note of each says why not."""
+        return list(self._watching.values())
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_guard": None, "_undo": None, "_phase": None}
+        return vars(self) | {"_guard": None, "_undo": None, "_phase": None, "_gatherers": []}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._abort(InterruptedError())  # An earlier loop may have died of an error that went unseen.
@@ -69,7 +78,8 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._guard is not None:
-            self._guard.clock.end_epoch(_length(kwargs.get("train_dataloader")) or None)
+            left = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
+            self._guard.clock.end_epoch(_length(kwargs.get("train_dataloader")), left if left > 0 else None)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._guard is not None:
@@ -77,21 +87,17 @@ class LeakGuardCallback(TrainerCallback):
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._guard is not None:
-            self._at_optimizer_step = False
+            self._can_stop = False
             self._guard.step(None, (state.global_step + 1) % self._every == 0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (guard := self._guard) is None:
             return
-        self._at_optimizer_step, axis = True, state.global_step
+        self._can_stop, axis = True, state.global_step
         guard.step(None if axis % self._every else axis, (axis + 1) % self._every == 0)
         if guard.should_stop and not self._stopping:
-            self._stopping = control.should_training_stop = True
             control.should_evaluate, control.should_save = False, guard.ranks_agree
-            if not guard.ranks_agree:
-                alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
-            elif self._undo is not None and (trainer := adapter.calling_trainer()) is not None:
-                self._checkpoint = adapter.reserve_checkpoint(trainer, self._undo)
+            self._stop(control, guard)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._checkpoint is not None and state.is_world_process_zero:
@@ -107,18 +113,23 @@ class LeakGuardCallback(TrainerCallback):
         self._finish(state.global_step)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        length = _length(kwargs.get("eval_dataloader"))
         if self._phase is None:
             self._begin(args, "evaluation")
             self._every = self.config.log_every or _MOST_LOG_GAP
             if self._guard is not None:
-                self._guard.clock.epoch_length = _length(kwargs.get("eval_dataloader"))
+                self._guard.clock.end_epoch(length, length)
         if (guard := self._guard) is None or guard.closed:
             return
         if self._phase == "train":
             if not self._evaluating:
-                guard.side_phase_begins()
-            self._evaluating, self._at_optimizer_step = True, False
-            guard.side_step()
+                self._gatherers, self._evaluating = adapter.gatherers(), True
+                guard.side_phase_begins(length)
+            # Ranks may evaluate different numbers of batches, so only a lone process stops within an evaluation.
+            self._can_stop = args.world_size == 1
+            if guard.side_step() and not self._stopping and (trainer := self._stop(control, guard)):
+                trainer._save_checkpoint(trainer.model, trainer._trial)
+                self.on_save(args, state, control)
         else:
             self._evaluated += 1
             done = guard.clock.step + 1
@@ -144,22 +155,30 @@ class LeakGuardCallback(TrainerCallback):
         if trainer is not None:
             adopt_package(type(trainer).__module__)
             adopt_package(type(trainer.model).__module__)
-        config, gatherers = self.config, adapter.gatherers()
-        if gatherers and not config.thresholds:
-            config = config.model_copy(update={"ignore": (*config.ignore, _GATHERED)})
+        self._gatherers = adapter.gatherers()
         info = RunInfo(
             destination=lambda: Destination(self._log_dir) if self._log_dir else adapter.destination(args, trainer),
-            named=lambda: adapter.named(trainer) | {_GATHERED: [each() for each in gatherers]},
+            named=lambda: adapter.named(trainer) | {GATHERED: [each() for each in self._gatherers]},
             phase=phase,
             first_step=first_step,
-            # Ranks may evaluate different numbers of batches, so they end only when all are done.
-            can_end=lambda: self._at_optimizer_step,
+            watching=self._watching,
+            can_end=lambda: self._can_stop,
             checkpoint_bytes=lambda: adapter.checkpoint_bytes(trainer),
         )
-        self._at_optimizer_step = self._evaluating = self._stopping = False
+        self._can_stop = self._evaluating = self._stopping = False
         handoff.guard_begins(self._findings)
         self._undo = adapter.on_errors(trainer, phase == "train", self._abort)
-        self._guard = Fuse("the guard")(Guard, config, self._findings, info)
+        self._guard = Fuse("the guard")(Guard, self.config, self._findings, info)
+
+    def _stop(self, control: Any, guard: Guard) -> Any:
+        """Returns the Trainer, if it can save a checkpoint."""
+        self._stopping = control.should_training_stop = True
+        if not guard.ranks_agree:
+            alerts.caution("LeakGuard: stopping without a checkpoint, since not every rank reached the same step.")
+        elif self._undo is not None and (trainer := adapter.calling_trainer()) is not None:
+            self._checkpoint = adapter.reserve_checkpoint(trainer, self._undo)
+            return trainer
+        return None
 
     def _is_wanted(self, trainer: Any) -> bool:
         return self.config.enabled
@@ -189,6 +208,6 @@ class LeakGuardCallback(TrainerCallback):
 
 def _length(loader: Any) -> int | None:
     try:
-        return len(loader)
+        return len(loader) or None
     except TypeError:  # The loader of an IterableDataset has no length.
         return None

@@ -6,7 +6,7 @@ from leakguard.judge.growth import evenness, usual_peak
 from leakguard.judge.policy import Policy
 from leakguard.model import holder as kinds
 from leakguard.model.holder import FRAMES, HANDLES, SHARED, SHOWN, STORED, TENSORS, Hints, Holder, Shape
-from leakguard.model.path import GRAD, TRACEBACK
+from leakguard.model.path import GATHERED, GRAD, TRACEBACK
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,12 @@ def _views(holder: Holder, hints: Hints, policy: Policy) -> Cause | None:
 def _tensors(holder: Holder, hints: Hints, policy: Policy) -> Cause | None:
     if not holder.latest.tally.get(TENSORS) or not _is_mostly_storage(holder, policy):
         return None
+    if holder.path.root == GATHERED:
+        fix = (
+            "pass preprocess_logits_for_metrics to the Trainer, to keep only what the metric needs, such as the argmax"
+        )
+        fix += "; on a device, eval_accumulation_steps moves them to the host"
+        return Cause("tensor-hoard", "the Trainer gathers all logits of an evaluation", fix, ends_with_epoch=True)
     if "._predictions" in holder.path.labels:
         fix = "pass return_predictions=False and write them out with a BasePredictionWriter"
         return Cause("tensor-hoard", "Lightning keeps every prediction", fix, ends_with_epoch=True)

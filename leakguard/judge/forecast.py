@@ -1,6 +1,6 @@
 """When memory runs out, if growth goes on as it is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from leakguard.judge.policy import POLICY
@@ -31,6 +31,15 @@ def _lately(signal: str, trend: Trend, run: Run) -> Trend:
         return trend
     rate = run.rate(signal, trend.since + trend.steps // 2)
     return trend._replace(rate=rate) if rate > 0 else trend
+
+
+def may_not_fit(host: float, device: float, batches: int, left: int | None, read_room: Callable[[], Room]) -> bool:
+    """Whether a validation that has gained those bytes in so many batches may run out in those that are left."""
+    if max(host, device) < POLICY.steep_bytes:
+        return False
+    room, ahead = read_room(), POLICY.horizon_factor if left is None else left / batches + 1
+    places = [(host, _HOST), *((device, ceiling.name) for ceiling in room.devices)]
+    return any(gained * ahead > POLICY.threat_share * room.headroom(place) for gained, place in places)
 
 
 def host_rates(trends: Mapping[str, Trend]) -> dict[str, float]:

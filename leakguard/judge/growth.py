@@ -48,8 +48,10 @@ def matters(holder: Holder, policy: Policy) -> bool:
     return is_suspicious(holder) or holder.rise(OPAQUE) > 0 or holder.bytes_per_step >= policy.least_rate
 
 
-def harm_of(holder: Holder) -> float:
-    return math.inf if is_suspicious(holder) else holder.bytes_per_step * holder.age
+def harm_of(holder: Holder, run: Run) -> float:
+    """It has probably been growing for as long as memory has, which is longer than it has been watched."""
+    steps = max([holder.age, *(trend.steps for trend in run.trends.values())])
+    return math.inf if is_suspicious(holder) else holder.bytes_per_step * steps
 
 
 def bound_of(holder: Holder, policy: Policy) -> float | None:

@@ -33,7 +33,9 @@ def verdict(bug: list[Member], run: Run, hidden: dict[str, float]) -> Verdict | 
     untraced = tuple(each.holder.key for each in bug if not (each.holder.traces or each.holder.emptied))
     is_in_doubt = found.decision is not Decision.HEALTHY and found.rule != "levelling_off"
     if untraced and not run.closing and (is_in_doubt or run.evidence.urgent):
-        found = found._replace(needs=(Need(Work.TRACE, 0, math.inf if found.reports else harm_of(holder), untraced),))
+        found = found._replace(
+            needs=(Need(Work.TRACE, 0, math.inf if found.reports else harm_of(holder, run), untraced),)
+        )
         found = found if run.evidence.urgent else timing.withheld(found, "untraced", "its line is being traced")
     return _unless_garbage(found, holder, run) if holder.unreached and run.evidence.collector_is_on else found
 
@@ -47,15 +49,35 @@ def _growth(member: Member, signal: str, rates: dict[str, float], run: Run) -> t
         signal,
         holder.since,
         run.step if goes_on else holder.latest.step,
-        evenness_of(holder, run),
+        _evenness(holder, signal, run),
         rates,
         steps_to_bound=None if bound is None else max(0, step_at(holder, bound) - run.step),
         is_mistake=cause.by_nature,
         is_replaced=holder.shape is Shape.BIGGER and (hints.is_replaced or holder.unreached),
         is_below_earlier_peak=holder.latest.value <= usual_peak(holder, run.policy),
         ends_with_epoch=cause.ends_with_epoch,
+        is_bound_guessed=hints.is_bound_guessed,
+        is_copied=holder.shape is Shape.BIGGER,
+        goes_on_after_epoch=_goes_on_after_epoch(holder, run),
         patience=_patience(member, run),
     )
+
+
+def _evenness(holder: Holder, signal: str, run: Run) -> float:
+    """A young holder has too few snapshots to show its shape, so a signal that it accounts for shows it instead."""
+    trend, own = run.trends.get(signal), evenness_of(holder, run)
+    if trend and holder.age < run.policy.least_age_steps and holder.bytes_per_step > run.policy.most_share * trend.rate:
+        return max(own, trend.evenness)
+    return own
+
+
+def _goes_on_after_epoch(holder: Holder, run: Run) -> bool:
+    """A cache that fills in the first epoch is level from then on."""
+    ends, last = run.progress.ends_between, holder.latest
+    first = next(point for point in holder.points if not ends(point.step, last.step))
+    if not ends(holder.since, first.step) or last.step - first.step < run.policy.snapshot_gap_steps:
+        return False
+    return (last.value - first.value) / (last.step - first.step) >= run.policy.steady_evenness * holder.value_rate
 
 
 def _patience(member: Member, run: Run) -> int | None:
@@ -79,11 +101,17 @@ def _snapshots_for(found: Verdict, holder: Holder, growth: timing.Growth, run: R
         if excused_up_to and (step := int(step_at(holder, excused_up_to))) <= run.step:
             yield Need(work, max(step, needs.backed_off(run, run.searches.snapshots[0].step, seen)), 0)
     elif run.closing:
-        yield Need(work, seen + 1, math.inf if found.reports else harm_of(holder))
+        yield Need(work, seen + 1, math.inf if found.reports else harm_of(holder, run))
     elif not found.reports:
-        is_decisive = timing.awaits_confirmation(growth, run, found.candidate)
+        # A holder that has outlived an epoch's end may be seen to grow on, once there are two snapshots after it.
+        epoch_began = max(run.progress.epoch_ends, default=0)
+        may_go_on = holder.since <= epoch_began < seen <= run.step - run.policy.snapshot_gap_steps
+        is_flat = len(holder.points) > 2 and holder.points[-2].step > epoch_began and not growth.goes_on_after_epoch
+        is_decisive = timing.awaits_confirmation(
+            growth._replace(goes_on_after_epoch=may_go_on and not is_flat), run, found.candidate
+        )
         step = seen + needs.gap(run) if is_decisive else needs.follow_up(run, holder.since, seen)
-        yield Need(work, step, math.inf if is_decisive else harm_of(holder))
+        yield Need(work, step, math.inf if is_decisive else harm_of(holder, run))
 
 
 def _unless_garbage(found: Verdict, holder: Holder, run: Run) -> Verdict:
@@ -128,6 +156,7 @@ def _candidate(bug: list[Member], growth: timing.Growth, run: Run) -> Candidate:
     families |= {"files"} if holder.rise(HANDLES) > 0 else set()
     sources = [each for each in bug if (each is first or each.is_source) and not holder.unreached]
     paths = tuple(path for each in sources for path in each.hints.targets)
+    now = run.step if growth.signal in run.trends else growth.seen_at
     return Candidate(
         finding,
         frozenset(families),
@@ -135,6 +164,8 @@ def _candidate(bug: list[Member], growth: timing.Growth, run: Run) -> Candidate:
         target=Target(paths, any(each.holder.spent for each in bug), hints.cycle, hints.name),
         keeps_tensors=any(each.holder.rise(TENSORS) > 0 for each in bug),
         held_bytes=sum(bytes_in(holder.latest.tally).values()),
+        gained_bytes=growth._replace(seen_at=now).gained(run),
+        has_proved_bound=growth.steps_to_bound is not None and any(point.capacity for point in holder.points),
     )
 
 

@@ -15,12 +15,15 @@ _BYTES_PER_UNIT = {"python_blocks": BYTES_PER_BLOCK} | dict.fromkeys(_COUNTS, ma
 
 
 def gap(run: Run) -> int:
-    return 1 if run.evidence.urgent or run.closing else run.policy.snapshot_gap_steps
+    """The steps between two snapshots that confirm something. The greater the harm, the fewer they are."""
+    policy, rate = run.policy, run.trend_rate("host_heap") + run.trend_rate("device_allocated")
+    usual = policy.smoke_test_gap_steps if run.step < policy.smoke_test_steps else policy.snapshot_gap_steps
+    return 1 if run.evidence.urgent or run.closing else max(1, int(min(usual, policy.steep_bytes / max(1, rate))))
 
 
 def last_snapshot(run: Run, wide: bool = False) -> int:
     steps = [each.step for each in run.searches.snapshots if each.wide or not wide]
-    return steps[-1] if steps else run.searches.began - run.policy.snapshot_gap_steps
+    return steps[-1] if steps else -run.policy.snapshot_gap_steps
 
 
 def backed_off(run: Run, first: int, last: int) -> int:
@@ -70,13 +73,13 @@ def of_variables(run: Run, holders: Sequence[Holder]) -> Iterator[Need]:
     # No snapshot sees into workers. One finds their loaders, once they have grown enough to be reported.
     if rises.pop("worker_memory", 0) >= policy.cached_bytes and run.searches.loaders is None:
         yield Need(Work.SNAPSHOT, 0, math.inf)
-    if run.jump > max(last, run.searches.began) or run.evidence.urgent:
+    if run.jump > max(last, run.searches.began) or run.evidence.urgent or _has_surged(run, holders):
         yield Need(Work.SNAPSHOT, last + 1, math.inf)
     harm = max(rises.values(), default=math.inf)
     for holder in holders:
         if not holder.established and matters(holder, policy) and (run.closing or (rises and not holder.emptied)):
             step = follow_up(run, holder.points[1].step, last_snapshot(run, holder.unreached))
-            yield Need(Work.WIDE_SNAPSHOT if holder.unreached else Work.SNAPSHOT, step, min(harm, harm_of(holder)))
+            yield Need(Work.WIDE_SNAPSHOT if holder.unreached else Work.SNAPSHOT, step, min(harm, harm_of(holder, run)))
     if not rises or run.closing:
         return
     covered = {signal for each in snapshots for signal in each.signals} if len(snapshots) > 1 else set()
@@ -86,6 +89,16 @@ def of_variables(run: Run, holders: Sequence[Holder]) -> Iterator[Need]:
         yield Need(Work.SNAPSHOT, soon, harm)
     else:
         yield _beside_known_growth(run, snapshots[0].step, last)
+
+
+def _has_surged(run: Run, holders: Sequence[Holder]) -> bool:
+    """Steep growth that comes only every few steps is named soonest by a snapshot after each of its first rises."""
+    snapshots, policy = run.searches.snapshots, run.policy
+    if not 0 < len(snapshots) <= 2 * policy.establishing_snapshots or any(each.established for each in holders):
+        return False
+    exact = {"host_heap", "device_allocated"} & run.trends.keys()
+    levels = (run.history[name].since(snapshots[-1].step).values for name in exact)
+    return any(values and values[-1] - values[0] >= policy.steep_bytes for values in levels)
 
 
 def _beside_known_growth(run: Run, first: int, last: int) -> Need:
@@ -117,7 +130,9 @@ def of_the_rest(
         yield Need(Work.SNAPSHOT, backed_off(run, first, last), harm)
     elif is_splitting and pins and not (pins.traces or run.closing):
         yield Need(Work.TRACE, 0, harm, (pins.key,))
-    if beyond_cycles.is_worth_a_wide_search and searches.snapshots[-1].complete:
+    if searches.scans and _is_adopting(run):
+        yield Need(Work.SNAPSHOT, last + gap(run) if last > searches.adopted_at else 0, math.inf)
+    elif beyond_cycles.is_worth_a_wide_search and searches.snapshots[-1].complete:
         yield from _of_the_heap(run, harm)
     elif beyond_cycles.harm:
         yield Need(Work.SNAPSHOT, follow_up(run, first, last), harm)
@@ -126,9 +141,7 @@ def of_the_rest(
 def _of_the_heap(run: Run, harm: float) -> Iterator[Need]:
     searches, last, scans = run.searches, last_snapshot(run), run.searches.scans
     wide = [each.step for each in searches.snapshots if each.wide]
-    if _is_adopting(run) and scans:
-        yield Need(Work.SNAPSHOT, last + gap(run) if last > searches.adopted_at else 0, harm)
-    elif len(wide) < run.policy.establishing_snapshots:
+    if len(wide) < run.policy.establishing_snapshots:
         yield Need(Work.WIDE_SNAPSHOT, last + gap(run), harm)
     else:
         yield Need(Work.WIDE_SNAPSHOT, follow_up(run, wide[0], wide[-1]), harm)

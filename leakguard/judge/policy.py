@@ -47,6 +47,10 @@ class Policy:
     most_rate_factor: float = 1.2  # One steep quarter must not lift the rate far above the median's.
     pause_factor: float = 2  # Growth has ended once it pauses this much longer than it ever has.
     least_pause_share: float = 0.06  # A shorter pause than this of its whole length is only a gap in the samples.
+    steep_steps: int = 3  # A trend may be this short if it has gained `steep_bytes`, also in warm-up.
+    steep_bytes: float = 16 * MIB  # Less does no harm while a trend of the usual length comes together.
+    node_trend_steps: int = 8  # A smoke test is too short for more, and the node count has little noise.
+    surge_bytes: float = 64 * MIB  # A new high by this much is worth a sample at every step.
     jump_bytes: float = 8 * MIB  # A leak in validation shows as jumps, long before it makes a trend.
 
     # Holders
@@ -78,6 +82,7 @@ class Policy:
     horizon_factor: float = 3  # Growth is expected to last this many times as long as it has.
     epoch_horizon_factor: float = 20  # A short burst says little about a long epoch.
     grace_steps: int = 50  # An earlier peak excuses growth only while memory lasts this long.
+    large_bytes: float = 256 * MIB  # This much is worth a notice, and need only outlive one epoch.
     epochs: int = 3  # A cache may fill for one or two epochs.
     epochs_steps: int = 120  # Tiny epochs prove nothing.
     long_steps: int = 1000  # In a loop with no epochs, a buffer is taken to be full by then.
@@ -119,6 +124,10 @@ class Policy:
 
     # Effort
     snapshot_gap_steps: int = 8  # A holder that grows only now and then has grown by this time.
+    smoke_test_steps: int = 32  # A run may end before this step, so until then the gap is `smoke_test_gap_steps`.
+    smoke_test_gap_steps: int = 2
+    short_run_steps: int = 60  # It takes this long to judge growth that is not steep.
+    threat_share: float = 0.25  # A validation that will take more of the headroom is searched, since `cat` doubles it.
     establishing_snapshots: int = 3  # One rise may be chance.
     tracking_gap_steps: int = 128  # Known growth is looked at again only to find a second leak beside it.
     spurt_steps: int = 64  # A rate over fewer steps is too noisy to show a second leak.

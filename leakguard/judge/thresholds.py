@@ -8,6 +8,7 @@ from leakguard.judge.policy import POLICY, Floor
 from leakguard.judge.trend import find_trend
 from leakguard.model.sample import SIGNALS, Sample
 from leakguard.model.series import History
+from leakguard.model.verdict import Candidate
 from leakguard.wording import count, size
 
 
@@ -15,6 +16,14 @@ from leakguard.wording import count, size
 class Crossing:
     signal: str
     text: str
+    least_rate: float = 0
+    least_gain: float = 0
+
+    def is_crossed_by(self, candidate: Candidate) -> bool:
+        """Whether the candidate would have crossed it alone. Any growth adds to a signal that is over its limit."""
+        gauge, rate = SIGNALS[self.signal], candidate.rate_in(SIGNALS[self.signal])
+        gained = rate * candidate.gained_bytes / (candidate.finding.bytes_per_step or 1)
+        return gauge.family in candidate.families and rate > self.least_rate and gained >= self.least_gain
 
 
 class Thresholds:
@@ -27,25 +36,35 @@ class Thresholds:
         self._baselines: dict[tuple[str, str], float] = {}
         self._crossed: set[tuple[str, str]] = set()
 
-    def check(self, phase: str, sample: Sample, history: Mapping[str, History]) -> Iterator[Crossing]:
+    def check(self, phase: str, sample: Sample, history: Mapping[str, History], is_warm: bool) -> Iterator[Crossing]:
         """`history` already ends with this sample, less what the guard itself has allocated."""
         for signal, threshold in self._thresholds.items():
             if signal not in sample:
                 continue
-            show = size if SIGNALS[signal].in_bytes else count
-            series = history[signal]
-            grown = series.values[-1] - self._baselines.setdefault((phase, signal), series.values[-1])
+            show, series = size if SIGNALS[signal].in_bytes else count, history[signal]
             limit = self._limit(signal, threshold.limit)
-            if limit is not None and sample[signal] > limit and self._is_new(signal, "limit"):
+            is_over = limit is not None and sample[signal] > limit and (signal, "limit") not in self._crossed
+            if is_over and limit is not None and (is_warm or _grew_through(series, sample[signal] - limit)):
+                self._crossed.add((signal, "limit"))
                 yield Crossing(signal, f"{signal} is {show(sample[signal])}, over its limit of {show(limit)}")
-            if threshold.growth is not None and grown > threshold.growth and self._is_new(signal, "growth"):
-                yield Crossing(signal, f"{signal} grew by {show(grown)} since warm-up, over {show(threshold.growth)}")
-            if threshold.per_step is not None and (signal, "per_step") not in self._crossed:
-                trend = find_trend(series.series(), Floor(threshold.per_step, 0), POLICY, POLICY.threshold_trend_steps)
-                if trend is not None and self._is_new(signal, "per_step"):
-                    yield Crossing(
-                        signal, f"{signal} grows by {show(trend.rate)} a step, over {show(threshold.per_step)}"
-                    )
+            if is_warm:
+                yield from self._since_warm_up(phase, signal, series, show)
+
+    def _since_warm_up(
+        self, phase: str, signal: str, series: History, show: Callable[[float], str]
+    ) -> Iterator[Crossing]:
+        growth, per_step = self._thresholds[signal].growth, self._thresholds[signal].per_step
+        grown = series.values[-1] - self._baselines.setdefault((phase, signal), series.values[-1])
+        if growth is not None and grown > growth and (signal, "growth") not in self._crossed:
+            self._crossed.add((signal, "growth"))
+            yield Crossing(
+                signal, f"{signal} grew by {show(grown)} since warm-up, over {show(growth)}", least_gain=growth
+            )
+        if per_step is not None and (signal, "per_step") not in self._crossed:
+            trend = find_trend(series.series(), Floor(per_step, 0), POLICY, POLICY.threshold_trend_steps)
+            if trend is not None:
+                self._crossed.add((signal, "per_step"))
+                yield Crossing(signal, f"{signal} grows by {show(trend.rate)} a step, over {show(per_step)}", per_step)
 
     def _limit(self, signal: str, limit: float | Share | None) -> float | None:
         if not isinstance(limit, Share):
@@ -54,7 +73,8 @@ class Thresholds:
             self._limits[signal] = limit.fraction * capacity
         return self._limits.get(signal)
 
-    def _is_new(self, signal: str, key: str) -> bool:
-        is_new = (signal, key) not in self._crossed
-        self._crossed.add((signal, key))
-        return is_new
+
+def _grew_through(series: History, excess: float) -> bool:
+    """Whether steady growth, and not a one-off allocation, has taken the signal that far over its limit."""
+    trend = find_trend(series.series(), Floor(0, 0), POLICY, POLICY.steep_steps)
+    return trend is not None and trend.rise >= excess

@@ -28,16 +28,22 @@ def find_trend(series: Series, least: Floor, policy: Policy = POLICY, least_step
     if len(series.steps) < len(_QUARTERS) or series.values[-1] - min(series.values) < _QUARTERS[1] * least.total:
         return None
     window = float(series.steps[-1] - series.steps[0])
-    while window >= (least_steps or policy.trend_steps):
+    usual = least_steps or policy.trend_steps
+    may_be_steep = least.steady and series.values[-1] == max(series.values)
+    while window >= (min(usual, policy.steep_steps) if may_be_steep else usual):
         trend = _trend_over(series, window, least.steady, policy)
-        if trend is not None and trend.rate > least.per_step and trend.rise >= least.total:
+        least_rise = least.total if window >= usual else policy.steep_bytes
+        if trend is not None and trend.rate > least.per_step and trend.rise >= least_rise:
             return trend
         window /= policy.window_factor
     return None
 
 
 def find_trends(history: Mapping[str, Series], policy: Policy = POLICY) -> dict[str, Trend]:
-    trends = {name: find_trend(history[name], policy.floors[name], policy) for name in policy.floors if name in history}
+    is_young = "autograd_nodes" in history and history["autograd_nodes"].steps[-1] < policy.smoke_test_steps
+    steps = {"autograd_nodes": policy.node_trend_steps} if is_young else {}
+    found = ((name, least) for name, least in policy.floors.items() if name in history)
+    trends = {name: find_trend(history[name], least, policy, steps.get(name, 0)) for name, least in found}
     return {name: trend for name, trend in trends.items() if trend is not None}
 
 
@@ -61,6 +67,10 @@ def _trend_over(series: Series, window: float, steady: bool, policy: Policy) -> 
         (floors[-1][1] - floors[0][1]) / (floors[-1][0] - floors[0][0]), policy.most_rate_factor * sorted(rates)[1]
     )
     return Trend(rate, steps[edges[0]], steps[-1] - steps[edges[0]], rates[2] / rates[0])
+
+
+def is_steep(trends: Mapping[str, Trend], policy: Policy = POLICY) -> bool:
+    return any(policy.floors[name].steady and trend.rise >= policy.steep_bytes for name, trend in trends.items())
 
 
 def latest_jump(history: Mapping[str, Series], policy: Policy = POLICY) -> int:

@@ -22,17 +22,12 @@ class Judgement(NamedTuple):
     def blame(self, signal: str) -> Verdict | None:
         """The verdict on whatever accounts for most of a signal's growth."""
         gauge = SIGNALS[signal]
-
-        def share(verdict: Verdict) -> float:
-            found = verdict.candidate.finding
-            counted = found.nodes_per_step if gauge.family == "graph" else found.handles_per_step
-            return (found.bytes_per_step if gauge.in_bytes else counted) or 0
-
-        best = max((each for each in self.verdicts if gauge.family in each.candidate.families), key=share, default=None)
+        of_family = [each for each in self.verdicts if gauge.family in each.candidate.families]
+        best = max(of_family, key=lambda each: each.candidate.rate_in(gauge), default=None)
         rate = self.run.trend_rate(signal) if gauge.in_bytes else 0
         if gauge.family == "host":  # Memory that is never written to is not resident.
             rate = max(rate, host_rates(self.run.trends)["host"])
-        return best if best and share(best) >= self.run.policy.blame_share * rate else None
+        return best if best and best.candidate.rate_in(gauge) >= self.run.policy.blame_share * rate else None
 
 
 def judge(evidence: Evidence, policy: Policy = POLICY) -> Judgement:
@@ -41,9 +36,9 @@ def judge(evidence: Evidence, policy: Policy = POLICY) -> Judgement:
     rest = Unexplained(grown, run)
     beyond_variables = Unexplained([each for each in grown if not each.unreached], run)
     # What no variable reaches and no cycle keeps may yet turn out to be a library's.
-    counts_strays = needs.has_searched(run) and beyond_variables.harm > 0
+    counts_unreached = needs.has_searched(run) and beyond_variables.harm > 0
     accounted = [each for each in grown if not each.unreached or each.cycle]
-    bugs = grouping.bugs(grown if counts_strays else accounted, policy)
+    bugs = grouping.bugs(grown if counts_unreached else accounted, policy)
     hider = next((bug for bug in bugs if bug[0].holder.hides_memory), None)
     found = [holders.verdict(bug, run, rest.shortfall if bug is hider else {}) for bug in bugs]
     found += [*no_holder.verdicts(rest), workers.verdict(run), garbage.backlog(run)]
@@ -51,6 +46,12 @@ def judge(evidence: Evidence, policy: Policy = POLICY) -> Judgement:
     nameless = [each.candidate.finding for each in verdicts if each.candidate.finding.holder is None]
     is_settled = any(finding.fingerprint in evidence.settled for finding in nameless)
     wanted = [need for verdict in verdicts for need in verdict.needs]
-    wanted += needs.of_variables(run, grown if beyond_variables.is_worth_a_wide_search else beyond_variables.holders)
+    # A holder that has grown once and then paused may grow again at the next epoch's end.
+    risen = [
+        *grown,
+        *(each for each in run.searches.holders if each.rises == 1 and each.gained > 0 and each not in grown),
+    ]
+    goes_wide = beyond_variables.is_worth_a_wide_search
+    wanted += needs.of_variables(run, [each for each in risen if goes_wide or not each.unreached])
     wanted += needs.of_the_rest(run, beyond_variables, Unexplained(accounted, run), is_settled)
     return Judgement(run, verdicts, sorted(wanted, key=lambda need: (need.work, -need.harm)))

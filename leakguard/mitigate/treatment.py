@@ -21,7 +21,8 @@ from leakguard.probes.clock import NEVER, Clock
 from leakguard.probes.readers import Readers
 
 _PROBATION_STEPS = 48
-_LONGEST_GAP = 16  # Quick passes come at least this often, so that what leaks between them stays small.
+_SETTLING_STEPS = 16  # The trends show a first pass only after this many steps.
+_LONGEST_GAP = 32  # Quick passes come at least this often, so that what leaks between them stays small.
 _MOST_FAILURES = 16  # Each failed proof uses up touches, so a pass ends after this many in a row.
 _KEEPING_UP, _FLAT, _USELESS = 0.7, 0.25, 0.1  # These are shares of the leak's own rate.
 _GENERAL = ("gc", "empty_cache", "malloc_trim")
@@ -75,7 +76,7 @@ class Treatment:
     def has_just_helped(self) -> bool:
         """Its first pass gave back many steps of growth, too lately for the trends to show it."""
         rate = self.candidate.finding.bytes_per_step or 0
-        return self._backlog > _LONGEST_GAP * rate > 0 and self._clock.step < self._began + _LONGEST_GAP
+        return self._backlog > _SETTLING_STEPS * rate > 0 and self._clock.step < self._began + _SETTLING_STEPS
 
     @property
     def review_due(self) -> int:
@@ -87,17 +88,19 @@ class Treatment:
             return NEVER
         step, started = self._clock.step, time.thread_time()
         thorough = step >= self._thorough_due
-        self._freed += self._on_objects(thorough) + self._on_allocators(thorough)
-        self._last_pass = step
-        self._levels.add(step, self._level())
+        before = self._in_use()
+        after = self._in_use() if self._on_objects(thorough) else before
+        from_allocators = self._on_allocators(thorough)
+        self._freed, self._last_pass = self._freed + max(0, before - after) + from_allocators, step
+        self._levels.add(step, after if _ON_OBJECTS.keys() & self._names else self._level())
         gap = int(max(1, min(steps_to_pay(time.thread_time() - started), most_steps)))
         if thorough:
-            self._thorough_due = step + max(2 * _LONGEST_GAP, gap)
+            self._thorough_due = step + max(_LONGEST_GAP, gap)
         if step == self._began:
             self._backlog = self._freed
             if not self._applied:
                 self.give_up()
-        return step + (1 if thorough else min(gap, _LONGEST_GAP))
+        return step + (1 if step == self._began else min(gap, _LONGEST_GAP if self._cured else _SETTLING_STEPS))
 
     def give_up(self) -> None:
         self._cured, self._is_given_up = False, True
@@ -121,6 +124,13 @@ class Treatment:
         elif not self._cured and returned <= _USELESS * expected:
             self.give_up()
 
+    def _in_use(self) -> float:
+        """Counting Python's blocks takes a quarter of a pass, and graphs are not made of them."""
+        readers = self._readers
+        if self._names and self._names[0] in _ON_GRAPHS:
+            return readers.heap.in_use() + (readers.device.allocated() or 0)
+        return readers.in_use().bytes
+
     def _level(self) -> float:
         if self.candidate.finding.cause != "fragmentation":
             return self._readers.in_use().bytes
@@ -140,14 +150,13 @@ class Treatment:
             return floor_rate(self._levels.series(), since)
         return run.rate(finding.signal, since)
 
-    def _on_objects(self, thorough: bool) -> float:
+    def _on_objects(self, thorough: bool) -> int:
+        """Returns how many objects were treated."""
         names = [name for name in self._names if name in _ON_OBJECTS]
         if not names or self.candidate.target is None:
             return 0
-        before = self._readers.in_use().bytes
         with hands_off():
-            done = sum(self._apply(names, things) for things in self._finder.groups(self.candidate.target, thorough))
-        return max(0, before - self._readers.in_use().bytes) if done else 0
+            return sum(self._apply(names, things) for things in self._finder.groups(self.candidate.target, thorough))
 
     def _apply(self, names: list[str], things: Iterator[Any]) -> int:
         """The first mitigation that works on an object is enough for it."""

@@ -20,6 +20,7 @@ class Progress:
     backward_steps: int = 0
     retaining_steps: int = 0  # In these steps a backward pass left the graph, or part of it, in place.
     closing: bool = False
+    left_in_run: int | None = None
 
     def ends_between(self, since: int, until: int) -> int:
         """How many epochs ended in that stretch with a step still to come in it."""

@@ -82,6 +82,7 @@ class Hints:
     owner: str | None  # This class, function or module declares it. With the name, it identifies the bug.
     sites: tuple[Site, ...] = ()  # These lines seem to store into it, likeliest first.
     bound: float | None = None  # The holder's value stops here. Infinity is a bound of unknown size.
+    is_bound_guessed: bool = False  # Only the name of an attribute, such as `max_size`, suggests the bound.
     is_emptied: bool = False  # The code starts it afresh somewhere.
     is_replaced: bool = False  # The code only assigns it new values, none built from the old.
     stale_parameters: bool = False

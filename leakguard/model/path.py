@@ -9,6 +9,8 @@ from typing import NamedTuple
 ITEMS, TRACEBACK, GRAD = "[]", ".__traceback__", ".grad"
 UNREACHED = "<unreached>"
 """This is the scope of objects that no variable reaches."""
+GATHERED = "predictions_gathered_by_trainer"
+"""This is the root under which a Hugging Face Trainer gathers an evaluation's outputs."""
 _REPEATS = re.compile(r"((?:\.\w+|\.<[\w ]+>|\[\])+?)\1{2,}")
 
 

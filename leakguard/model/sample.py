@@ -28,6 +28,7 @@ SIGNALS = {
     "device_peak": Gauge(True, "device"),
     "device_driver": Gauge(True, "device"),
     "host_rss": Gauge(True, "host"),
+    "host_peak": Gauge(True, "host"),
     "host_heap": Gauge(True, "host"),
     "host_pinned": Gauge(True, "host"),
     "worker_memory": Gauge(True, "workers"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from leakguard.model.finding import Finding
 from leakguard.model.path import Path
+from leakguard.model.sample import Gauge
 
 
 class Target(NamedTuple):
@@ -27,6 +28,13 @@ class Candidate:
     target: Target | None = None
     keeps_tensors: bool = False
     held_bytes: float = 0
+    gained_bytes: float = 0  # This is an estimate up to now.
+    has_proved_bound: bool = False
+
+    def rate_in(self, gauge: Gauge) -> float:
+        """What it adds to such a signal in a step."""
+        counted = self.finding.nodes_per_step if gauge.family == "graph" else self.finding.handles_per_step
+        return (self.finding.bytes_per_step if gauge.in_bytes else counted) or 0
 
 
 class Work(enum.IntEnum):

@@ -23,6 +23,7 @@ class Clock:
         self.step_seconds = 0.0  # This is wall time, smoothed, without the guard's own pauses.
         self.exact = False  # While this is set, an idle step is timed and its nodes are told from its neighbours'.
         self.closing = False
+        self.last_step: int | None = None  # The run ends at this step at the latest.
         self._last, self._timed_step = self.now, 0
         self._epoch_ends: deque[int] = deque(maxlen=64)
         self._boundaries = deque([nodes_created()], maxlen=_STEPS_REMEMBERED)
@@ -52,16 +53,21 @@ class Clock:
     def discount(self, seconds: float) -> None:
         self._last += seconds
 
-    def end_epoch(self, next_length: int | None = None) -> None:
+    def end_epoch(self, next_length: int | None = None, left_in_run: int | None = None) -> None:
         """The next epoch is expected to be `next_length` steps long; with 0, as long as this one."""
         length = self.step - (self._epoch_ends[-1] if self._epoch_ends else 0)
+        self.last_step = left_in_run and self.step + left_in_run
         if length:
             self._epoch_ends.append(self.step)
         self.epoch_length = (length or self.epoch_length) if next_length == 0 else next_length
 
     def progress(self) -> Progress:
+        # A run that has gone past its expected end may go on for any time.
+        left = self.last_step - self.step if self.last_step and self.last_step >= self.step else None
         ends = tuple(self._epoch_ends)
-        return Progress(self.step, ends, self.epoch_length, self.backward_steps, self.retaining_steps, self.closing)
+        return Progress(
+            self.step, ends, self.epoch_length, self.backward_steps, self.retaining_steps, self.closing, left
+        )
 
     @property
     def first_node_of_step(self) -> int:

@@ -1,6 +1,9 @@
 """How far memory rises within a step above the level between steps: a run dies at the peak, not the floor."""
 
+import sys
 from collections import defaultdict, deque
+
+import psutil
 
 from leakguard.model.sample import KIB, Sample
 from leakguard.probes import procfs
@@ -26,6 +29,24 @@ class Peaks:
                 self._seen[name].append(mark - level)
             swings[name] = max(0, min(min(self._seen[name], default=0), mark - level))
         return swings
+
+
+class PeakProbe:
+    """`host_peak`, the most that the process has ever had resident. A sample between steps misses a step's own peak."""
+
+    def read(self) -> Sample:
+        if resident := _host_readings().get("resident"):
+            return {"host_peak": resident[1]}
+        if sys.platform == "win32":
+            return {"host_peak": psutil.Process().memory_info().peak_wset}
+        import resource
+
+        return {
+            "host_peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)
+        }
+
+    def close(self) -> None:
+        pass
 
 
 def _host_readings() -> dict[str, tuple[float, float]]:

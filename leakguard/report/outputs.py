@@ -91,6 +91,10 @@ class Outputs:
         if self._record is not None:
             self._disk(self._record.finding, finding)
 
+    def watch(self, watching: Sequence[Finding], unnamed: str | None) -> None:
+        if self._record is not None:
+            self._disk(self._record.watching, watching, unnamed)
+
     def show(self, message: str) -> None:
         self._text_step = max(self._axis, self._text_step + 1)  # TensorBoard keeps one text a step.
         for board, fuse in self._boards:

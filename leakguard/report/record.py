@@ -5,7 +5,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,10 @@ class RecordWriter:
         """A later line with the same fingerprint replaces an earlier one."""
         self._write({"finding": finding.to_dict()})
 
+    def watching(self, findings: Iterable[Finding], unnamed: str | None) -> None:
+        """Each such line replaces the last."""
+        self._write({"watching": [finding.to_dict() for finding in findings], "unnamed": unnamed})
+
     def close(self, end: str | None = None) -> None:
         try:
             if end is not None:
@@ -63,6 +67,8 @@ class RecordWriter:
             for line in old:
                 if line.startswith(b'{"finding"'):
                     findings[json.loads(line)["finding"]["fingerprint"]] = line
+                elif line.startswith(b'{"watching"'):
+                    findings["watching"] = line
                 elif not line.startswith(b'{"step":'):
                     new.write(line)
                 elif (step := int(line[len(b'{"step":') : line.index(b",")])) >= wanted or step == last:
@@ -83,6 +89,8 @@ class Record:
     header: dict[str, Any]
     samples: list[dict[str, Any]] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
+    watching: list[Finding] = field(default_factory=list)
+    unnamed: str | None = None  # This is why growth with no holder is no finding.
     end: str | None = None
     """It is `None` if the run goes on, or was killed."""
     damaged_lines: int = 0
@@ -157,6 +165,13 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
     return header
 
 
+def _sound(data: Mapping[str, Any]) -> Finding:
+    """A value of the wrong type, or a sum too large for a float, fails here and not in the report."""
+    finding = Finding.from_dict(data)
+    json.dumps([str(merge([finding])[0]), finding.to_dict()], allow_nan=False)
+    return finding
+
+
 def _take(record: Record, line: bytes) -> bool:
     """Add one line to the record; false if it is not a whole, sound entry."""
     try:
@@ -167,10 +182,13 @@ def _take(record: Record, line: bytes) -> bool:
                 return False
             record.samples.append({"step": step, "time": entry["time"] + 0.0, "sample": sample})
         elif "finding" in entry:
-            finding = Finding.from_dict(entry["finding"])
-            # A value of the wrong type, or a sum too large for a float, fails here and not in the report.
-            json.dumps([str(merge([finding])[0]), finding.to_dict()], allow_nan=False)
+            finding = _sound(entry["finding"])
             record.findings[finding.fingerprint] = finding
+        elif "watching" in entry:
+            record.watching, record.unnamed = (
+                list(map(_sound, entry["watching"])),
+                entry["unnamed"] and str(entry["unnamed"]),
+            )
         elif "end" in entry:
             record.end = str(entry["end"])
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):

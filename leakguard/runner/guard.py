@@ -96,7 +96,8 @@ class StepGuard:
 
     def _begin(self) -> Guard:
         # These load torch, which the script has done by now.
-        from leakguard.engine.guard import Guard, RunInfo
+        from leakguard.engine.guard import Guard
+        from leakguard.engine.run_info import RunInfo
         from leakguard.report.outputs import Destination
 
         adopt_package(self._module)

@@ -145,7 +145,7 @@ SOURCES = {
     "RSS": (procfs.KeptFile, "read", "host_rss_mib"),
     "heap": (heap, "_mallinfo2", "host_heap_mib"),
     "open-file": (host.FilesProbe, "read", None),
-    "limits": (limits, "_ram", None),
+    "limits": (limits, "_physical_ceilings", None),
     "worker": (workers, "_children", None),
     "device": (device._CachingAllocator, "active", None),
     "node count": (autograd.NodeCounter, "after_backward", "autograd_nodes"),

@@ -60,7 +60,7 @@ def test_chains_and_occasional_leaks_show_at_their_rate(habit, share, extra, tmp
 def test_a_healthy_run_draws_every_host_signal_flat(style, tmp_path):
     guard = run(style, Model(), 300, tmp_path)
     drawn = curves(tmp_path)
-    in_bytes = ("rss", "heap", "limit", "forward", "backward", "rest")
+    in_bytes = ("rss", "peak", "heap", "limit", "forward", "backward", "rest")
     assert set(drawn) - {"hp_metric"} == {
         *(f"leakguard/host_{name}_mib" for name in in_bytes),
         *(NODES, NODES + "_created", "leakguard/open_files"),

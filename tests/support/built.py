@@ -33,8 +33,9 @@ def evidence(*holders, step=None, heap=None, room=1024 * GIB, epoch=None, closin
     step, rate = step or seen[-1], sum(each.bytes_per_step for each in holders)
     history = {"host_heap": series_of(heap or (lambda at: rate * at), range(20, step + 1, max(1, step // 200)))}
     snapshots = tuple(Snapshot(at, rate * at, signals=("host_heap",)) for at in seen)
+    ends, left = tuple(range(epoch, step, epoch)) if epoch else (), more.pop("left_in_run", None)
     return Evidence(
-        Progress(step, tuple(range(epoch, step, epoch)) if epoch else (), epoch, step, closing=closing),
+        Progress(step, ends, epoch, step, closing=closing, left_in_run=left),
         history | {"heap_free": series_of(lambda at: 0)} | more.pop("history", {}),
         Room([Ceiling("RAM", room, 0)]),
         Searches(**{"snapshots": snapshots, "holders": holders} | (searches or {})),

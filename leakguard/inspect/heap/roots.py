@@ -53,15 +53,18 @@ class Roots:
             for name, value in variables(frame).items():
                 yield Root(Path(name, scope_name(frame.f_code)), [value], code=frame.f_code)
         # Listing the user's modules takes milliseconds, which finding one of a running frame's globals is spared.
-        modules = (module_globals(module) for name, module in list(sys.modules.items()) if is_user_module(name))
         seen: set[int] = set()
-        for namespace in itertools.chain((frame.f_globals for frame in frames), modules):
+        for namespace in itertools.chain((frame.f_globals for frame in frames), _user_modules()):
             if id(namespace) not in seen:
                 seen.add(id(namespace))
                 yield from _globals(namespace)
         for path in self.adopted:
             start = module_globals(sys.modules.get(path.root)).get(path.labels[0][1:])
             yield Root(Path(str(path)), follow([start], path.labels[1:])[-1])
+
+
+def _user_modules() -> Iterator[dict[str, Any]]:
+    yield from (module_globals(module) for name, module in list(sys.modules.items()) if is_user_module(name))
 
 
 def _globals(namespace: dict[str, Any]) -> Iterator[Root]:

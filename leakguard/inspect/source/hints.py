@@ -112,6 +112,7 @@ def _with_bound(
         cap = len(parameters)
     if cap is None and parent is not None and path.labels[-1:] == (ITEMS,):
         cap = bounds.declared_capacity(parent)
+        hints = replace(hints, is_bound_guessed=cap is not None)
     if cap is None and Layouts().of(container).kind in (Kind.MAPPING, Kind.CACHE):
         datasets = [each for level in levels[:depth] for each in level[:1] if bounds.is_dataset(each)]
         cap = bounds.dataset_length(datasets[-1], names) if datasets else None

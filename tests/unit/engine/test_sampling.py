@@ -62,7 +62,7 @@ def test_calm_never_makes_an_old_run_slower_to_notice_a_leak(reads):
 
 
 def test_calm_does_not_delay_a_threshold(reads):
-    assert reads(50e-6, 500, thresholds=["host_heap"]) == list(range(20, 501))
+    assert reads(50e-6, 500, thresholds=["host_heap"]) == list(range(1, 501))
 
 
 def test_an_expensive_heap_is_read_more_while_something_grows(reads):

@@ -10,6 +10,7 @@ from leakguard.judge.policy import Policy
 from leakguard.judge.verdicts import judge
 from leakguard.model.holder import Shape
 from leakguard.model.path import Path
+from leakguard.model.sample import GIB, MIB
 
 LONG = 40, 500, 1040
 PREDICTIONS = Path("trainer", None, (".predict_loop", "._predictions", "[]"))
@@ -65,6 +66,37 @@ CASES = {
     "very long in one epoch": (evidence(holder((40, 9000, 20_040)), epoch=50_000, room=2**60), ("REPORT", "ran_long")),
     "emptied somewhere in the code": (evidence(holder(LONG, hints={"is_emptied": True})), WAITING),
     "a bound of unknown size": (evidence(holder(LONG, hints={"bound": math.inf})), WAITING),
+    "a guessed bound over spent graphs": (
+        evidence(holder(graphs=True, spent_at=48, hints={"bound": 1333, "is_bound_guessed": True})),
+        ("REPORT", "wrong_by_nature"),
+    ),
+    "a bound in the source over them": (
+        evidence(holder(graphs=True, spent_at=48, hints={"bound": 1333})),
+        ("HEALTHY", "bounded"),
+    ),
+    "steep and young at the end": (
+        evidence(holder((24, 26, 28), rate=2 * MIB), closing=True),
+        ("REPORT", "run_has_ended"),
+    ),
+    "a little less": (evidence(holder((24, 26, 28), rate=1.9 * MIB), closing=True), ("WAIT", "run_has_ended")),
+    "steep, but emptied in the code": (
+        evidence(holder((24, 26, 28), rate=20 * MIB, hints={"is_emptied": True}), closing=True),
+        ("WAIT", "run_has_ended"),
+    ),
+    "large in its second epoch": (
+        evidence(holder((40, 104, 120), rate=3 * MIB), epoch=100),
+        ("REPORT", "large_and_outlived_an_epoch"),
+    ),
+    "not quite large": (evidence(holder((40, 104, 120), rate=2.5 * MIB), epoch=100), WAITING),
+    "a large cache that one epoch filled": (
+        evidence(holder((40, 70, 104), lambda step: min(step, 100), rate=9 * MIB), epoch=100, room=GIB / 2),
+        WAITING,
+    ),
+    "a tensor that needs room twice": (
+        evidence(holder(shape=Shape.BIGGER), room=100 * RATE),
+        ("REPORT", "runs_out_soon"),
+    ),
+    "a run that ends before memory does": (evidence(holder(), room=59 * RATE, left_in_run=40), WAITING),
     "not yet traced": (evidence(holder(LONG, traces=0)), ("WAIT", "untraced")),
     "untraced, and a threshold waits": (evidence(holder(LONG, traces=0), urgent=True), ("REPORT", "ran_long")),
 }

@@ -1,0 +1,60 @@
+"""One loop of batches under watch: a run's main phase, or a validation within it."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from leakguard.config import Config
+from leakguard.engine.announce import Announcer
+from leakguard.engine.investigation import Investigation
+from leakguard.engine.monitor import Monitor
+from leakguard.engine.respond import Responder
+from leakguard.engine.run_info import RunInfo
+from leakguard.engine.scheduler import Scheduler
+from leakguard.engine.watchlist import Watchlist
+from leakguard.fuse import Fuse
+from leakguard.judge.run import Run
+from leakguard.judge.verdicts import Judgement
+from leakguard.probes.clock import Clock
+
+
+class Phase:
+    def __init__(self, config: Config, info: RunInfo, clock: Clock, announcer: Announcer, watchlist: Watchlist) -> None:
+        self.clock, self.scheduler, self.diagnosis = clock, Scheduler(clock, info.budget), Fuse("diagnosis")
+        self.monitor = Monitor(config, self.scheduler)
+        self.investigation = Investigation(info.named, self.monitor, self.scheduler, info.policy, config.warmup_steps)
+        roots = self.investigation.inspector.roots
+        self.responder = Responder(config, info, announcer, watchlist, self.scheduler, self.monitor.readers, roots)
+
+    def sample(self, to_draw: bool) -> None:
+        for crossing in self.monitor.sample(to_draw):
+            self.responder.crossed(crossing)
+
+    def act(self) -> None:
+        """Look at the samples if that is due, and repeat the mitigations."""
+        responder = self.responder
+        if responder.is_urgent or self.clock.step >= responder.look.due or self.investigation.is_due:
+            self.look()
+        responder.treat()
+
+    def look(self) -> None:
+        started, settled, urgent = time.perf_counter(), self.responder.settled, self.responder.is_urgent
+        in_any_case = urgent or self.clock.step >= self.responder.look.due
+        self._respond(self.diagnosis(self.investigation.advance, settled, urgent, in_any_case))
+        self.clock.discount(time.perf_counter() - started)
+
+    def conclude(self, most_seconds: float = math.inf) -> None:
+        settled, urgent = self.responder.settled, self.responder.is_urgent
+        self._respond(self.diagnosis(self.investigation.conclude, settled, urgent, most_seconds))
+
+    def close(self) -> None:
+        self.investigation.close()
+        self.monitor.sampler.close()
+
+    def _respond(self, judgement: Judgement | None) -> None:
+        if self.diagnosis.blown:  # Thresholds and the stop are still obeyed.
+            self.investigation.close()
+            judgement = Judgement(Run(self.investigation.evidence()))
+        if judgement is not None:
+            self.responder.consider(judgement)

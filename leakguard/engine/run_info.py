@@ -1,0 +1,23 @@
+"""What an integration tells the guard about its run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from leakguard.engine.scheduler import Budget
+from leakguard.inspect.heap.roots import Named
+from leakguard.judge.policy import POLICY, Policy
+from leakguard.model.finding import Finding
+from leakguard.report.outputs import Destination
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    destination: Callable[[], Destination] = Destination
+    named: Named = dict
+    phase: str = "train"
+    first_step: int = 0
+    can_end: Callable[[], bool] = lambda: True  # It tells whether every rank can stop and save at this point.
+    checkpoint_bytes: Callable[[], float] = float  # It gives the host memory that it takes to save.
+    watching: dict[str, Finding] = field(default_factory=dict)  # The guard keeps this up to date.
+    policy: Policy = POLICY
+    budget: Budget = field(default_factory=Budget)

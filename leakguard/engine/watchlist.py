@@ -1,0 +1,62 @@
+"""Growth that has a name but is not a finding, each with the reason why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from leakguard import alerts
+from leakguard.judge.run import Run
+from leakguard.judge.timing import UNTIL
+from leakguard.model.finding import Finding
+from leakguard.model.verdict import Verdict
+from leakguard.wording import plain, size
+
+_MOST_WATCHED = 16
+_ENDED = "it is no finding, because it has stopped growing or has been emptied; it becomes one if it grows on"
+
+
+class Watchlist:
+    """`watching` belongs to the integration. `on_change` gets it, and the reason for any growth with no name."""
+
+    def __init__(self, watching: dict[str, Finding], on_change: Callable[[list[Finding], str | None], None]) -> None:
+        watching.clear()
+        self.unnamed: str | None = None
+        self._watching, self._on_change = watching, on_change
+        self._noticed: set[str] = set()
+        self._news: object = [], None
+
+    def update(self, run: Run, waiting: Iterable[tuple[Verdict, Finding]], settled: frozenset[str]) -> None:
+        """Each verdict comes with its finding as it would be shown now."""
+        current = {key: replace(each, notes=(_ENDED,), steps_to_oom=None) for key, each in self._watching.items()}
+        self.unnamed = None
+        for verdict, finding in waiting:
+            if finding.holder is None:
+                self.unnamed = verdict.reason
+                continue
+            until = UNTIL.get(verdict.rule, "it grows on")
+            note = f"it is no finding, because {verdict.reason}; it becomes one if {until}"
+            current[finding.fingerprint] = finding = replace(finding, notes=(note, *finding.notes))
+            self._notice(verdict, finding, run)
+        kept = [entry for entry in current.items() if entry[0] not in settled][-_MOST_WATCHED:]
+        # Another thread may be reading it, so it is never empty in between.
+        self._watching.update(kept)
+        for key in self._watching.keys() - dict(kept).keys():
+            del self._watching[key]
+        if (
+            news := ([(key, each.notes[0], each.stored_at) for key, each in kept], self.unnamed)
+        ) != self._news or run.closing:
+            self._news = news
+            self._on_change(list(self._watching.values()), self.unnamed)
+
+    def _notice(self, verdict: Verdict, finding: Finding, run: Run) -> None:
+        gained, key = verdict.candidate.gained_bytes, finding.fingerprint
+        is_excused = verdict.candidate.has_proved_bound or verdict.rule in ("untraced", "ends_with_epoch")
+        if gained >= run.policy.large_bytes and not (is_excused or run.closing or key in self._noticed):
+            self._noticed.add(key)
+            site = f" at {finding.stored_at}" if finding.stored_at else ""
+            alerts.tell(
+                plain(f"LeakGuard: watching {finding.holder}, which has gained {size(gained)}{site}")
+                + "\n  "
+                + finding.notes[0]
+            )

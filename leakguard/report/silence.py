@@ -1,0 +1,36 @@
+"""Why a run with no finding has none. Silence alone would pass for health."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from leakguard.judge.policy import POLICY
+from leakguard.model.finding import Finding
+from leakguard.model.sample import Sample
+from leakguard.wording import plain, size
+
+_LEVELS = ("host_rss", "device_allocated", "worker_memory")
+
+
+def growth(first: Sample, last: Sample) -> dict[str, float]:
+    """The signals that have risen far enough to call for a word, and by how much."""
+    rises = {name: last[name] - first[name] for name in _LEVELS if name in first and name in last}
+    return {name: rise for name, rise in rises.items() if rise >= POLICY.surge_bytes}
+
+
+def watched(watching: Iterable[Finding]) -> Iterator[str]:
+    for each in watching:
+        site = f" at {each.stored_at}" if each.stored_at else ""
+        yield plain(f"watching {each.holder}: {size(each.bytes_per_step or 0)} a step{site}")
+        yield from (plain(f"  {note}") for note in each.notes[:1])
+
+
+def explain(steps: int, grown: Mapping[str, float], watching: Collection[Finding], unnamed: str | None) -> str:
+    lines = [*(f"{name} grew by {size(rise)}" for name, rise in grown.items()), *watched(watching)]
+    if unnamed:
+        lines.append(f"some growth has no holder, and is no finding because {unnamed}")
+    if steps < POLICY.short_run_steps:
+        lines.append(f"{steps:,} steps are too few to judge any but steep growth")
+    elif grown and not (watching or unnamed):
+        lines.append(
+            "that passed because it was not steady: it came at once, levelled off, or is memory that no object uses"
+        )
+    return "\n  ".join(["No findings" + (", but:" if lines else "."), *map(plain, lines)])
