@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Score the installed `leakguard` on ordinary scripts that use real libraries (see README.md).
 
-    score.py [--show] [--need NAME=SHARE ...] PATH [PATH ...]
+    score.py [--show] [--save-evidence DIR] [--need NAME=SHARE ...] PATH [PATH ...]
 
 The libraries are installed once, under the temporary folder, on top of this interpreter's packages.
 Exits 1 on a crash, a false alarm, or a share below its --need.
@@ -10,6 +10,7 @@ Exits 1 on a crash, a false alarm, or a share below its --need.
 import argparse
 import ast
 import json
+import lzma
 import os
 import re
 import site
@@ -18,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -87,7 +89,7 @@ def folder_of(release):
     return HOME / release.replace("==", "-") / "site-packages"
 
 
-def launch(path, releases=(), arguments=(), metered=False):
+def launch(path, releases=(), arguments=(), metered=False, evidence=None):
     """Run a copy without its marks, and return the report, the cost and what the guard printed."""
     env = dict(os.environ, OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1")
     env["PYTHONPATH"] = os.pathsep.join(str(folder_of(release)) for release in releases)
@@ -102,15 +104,19 @@ def launch(path, releases=(), arguments=(), metered=False):
                 raise RuntimeError((done.stderr.strip().splitlines() or [f"exit {done.returncode}"])[-1])
             return done.stdout
 
-        run(*start, "run", "--log-dir", "log", path.name, *arguments)
+        Path(folder, "settings.yaml").write_text(f"save_evidence: {bool(evidence)}")
+        run(*start, "run", "--config", "settings.yaml", "--log-dir", "log", path.name, *arguments)
+        for saved in Path(folder).rglob("evidence-*-rank0.jsonl"):
+            name = f"{path.stem}.{'healthy' if metered or arguments else 'leak'}.jsonl.xz"
+            (evidence / name).write_bytes(lzma.compress(saved.read_bytes()))
         report = json.loads(run("-m", "leakguard", "report", "--json", "log"))
         text = run("-m", "leakguard", "report", "log")
         cost = json.loads(Path(folder, "cost.json").read_text()) if metered else None
         return report, cost, text[text.find("LeakGuard") :] if report["findings"] else ""
 
 
-def score_healthy(path):
-    report, cost, text = launch(path, metered=True)
+def score_healthy(path, evidence):
+    report, cost, text = launch(path, metered=True, evidence=evidence)
     row = {
         "quiet": not report["findings"],
         "cheap": cost["guard"] <= FREE_SECONDS + MOST_SHARE * cost["rest"],
@@ -119,9 +125,9 @@ def score_healthy(path):
     return row, cost, text
 
 
-def score_leak(path):
+def score_leak(path, evidence):
     case = constants(path)
-    report, _, text = launch(path, case.get("REQUIRES", ()))
+    report, _, text = launch(path, case.get("REQUIRES", ()), evidence=evidence)
     findings = report["findings"]
     culprits = {number for number, line in enumerate(path.read_text().split("\n"), 1) if MARK.search(line)}
     sites = [finding[key] for finding in findings for key in ("stored_at", "created_at") if finding[key]]
@@ -135,14 +141,14 @@ def score_leak(path):
     if case["HOLDER"]:
         row["holder"] = any(case["HOLDER"] in (finding["holder"] or "") for finding in findings)
     if "REQUIRES_FIXED" in case or "--fixed" in path.read_text():
-        twin, _, more = launch(path, case.get("REQUIRES_FIXED", ()), ["--fixed"])
+        twin, _, more = launch(path, case.get("REQUIRES_FIXED", ()), ["--fixed"], evidence=evidence)
         row["quiet"], text = not twin["findings"], text + more
     return row, None, text
 
 
-def attempt(path):
+def attempt(path, evidence):
     try:
-        row, cost, text = (score_leak if "HOLDER" in constants(path) else score_healthy)(path)
+        row, cost, text = (score_leak if "HOLDER" in constants(path) else score_healthy)(path, evidence)
         return {"ran": True, **row}, cost, text
     except (RuntimeError, subprocess.TimeoutExpired) as error:
         return {"ran": False}, None, str(error)
@@ -152,13 +158,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("paths", nargs="+", type=Path, help="programs, or folders of them")
     parser.add_argument("--show", action="store_true", help="print the findings")
+    parser.add_argument("--save-evidence", type=Path, metavar="DIR", help="keep each run's evidence, to replay")
     parser.add_argument("--need", action="append", default=[], metavar="NAME=SHARE")
     args = parser.parse_args()
     paths = [path for given in args.paths for path in (sorted(given.glob("*.py")) if given.is_dir() else [given])]
     install(paths)
     tally, shares = {}, []
     with ThreadPoolExecutor(2) as pool:
-        for path, (row, cost, text) in zip(paths, pool.map(attempt, paths), strict=True):
+        results = pool.map(partial(attempt, evidence=args.save_evidence), paths)
+        for path, (row, cost, text) in zip(paths, results, strict=True):
             missed = [name for name, held in row.items() if not held]
             line = f"{path.stem:34} {'not: ' + ' '.join(missed) if missed else 'ok':24}"
             if cost:

@@ -11,7 +11,7 @@ from leakguard.inspect.heap.roots import Root, Roots
 from leakguard.inspect.quiet import hands_off
 from leakguard.inspect.source.statements import site
 from leakguard.inspect.usercode import is_user_file
-from leakguard.model.evidence import Failure
+from leakguard.model.evidence import Failure, Hoard
 from leakguard.model.holder import GRAPHS
 from leakguard.model.path import Path
 from leakguard.model.sample import GIB, KIB, MIB
@@ -29,12 +29,12 @@ _TEMPORARIES = Path("the failed step's temporaries")
 
 
 def describe(error: BaseException, roots: Roots) -> Failure:
-    notes = []
+    failure = read_message(str(error))
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     failed_at = next((site(file, line) for file, line in reversed(lines) if is_user_file(file)), None)
     with passed_over("counting the holders"), hands_off():  # There may be no memory left to count in.
-        notes = _holders(error, roots)
-    return read_message(str(error))._replace(site=failed_at, notes=tuple(notes))
+        failure = _with_holders(failure, error, roots)
+    return failure._replace(site=failed_at)
 
 
 def read_message(text: str) -> Failure:
@@ -57,7 +57,7 @@ def _bytes(pattern: re.Pattern[str], text: str) -> float | None:
     return float(match[1]) * {"b": 1, "k": KIB, "m": MIB, "g": GIB}[match[2][0].lower()] if match else None
 
 
-def _holders(error: BaseException, roots: Roots) -> list[str]:
+def _with_holders(failure: Failure, error: BaseException, roots: Roots) -> Failure:
     """The frames of the failed step have ended, but its error still holds their variables."""
     frames = [frame for frame in traceback_frames(error, 256)[0] if is_user_file(frame.f_code.co_filename)]
     ended = [Root(Path(name, scope_name(f.f_code)), [v]) for f in frames for name, v in variables(f).items()]
@@ -70,8 +70,14 @@ def _holders(error: BaseException, roots: Roots) -> list[str]:
     with_graphs = [
         (round(each.own[GRAPHS]), str(each.path)) for each in census.branches.values() if each.own.get(GRAPHS)
     ]
+    hoards = [Hoard(str(path), sizes, _entries(census, path)) for path, sizes in census.largest()]
     census.count([Root(_TEMPORARIES, [error])])
     largest = [(path.root if path.upto(0) == _TEMPORARIES else str(path), sizes) for path, sizes in census.largest()]
     large = holdings((name, sizes) for name, sizes in largest if sum(sizes.values()) >= MIB)
     graphs = ", ".join(f"{name} ({number:,})" for number, name in sorted(with_graphs, reverse=True)[:4])
-    return [f"largest holders: {large}"] * bool(large) + [f"tensors that keep a graph: {graphs}"] * bool(graphs)
+    notes = [f"largest holders: {large}"] * bool(large) + [f"tensors that keep a graph: {graphs}"] * bool(graphs)
+    return failure._replace(notes=tuple(notes), hoards=tuple(hoards))
+
+
+def _entries(census: Census, path: Path) -> int:
+    return round(max(census.branches[path.upto(depth)].items for depth in range(len(path.labels) + 1)))

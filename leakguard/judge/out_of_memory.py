@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from leakguard.judge.run import Run
-from leakguard.judge.trend import find_trend
-from leakguard.model.evidence import Failure
+from leakguard.model.evidence import Failure, Hoard
 from leakguard.model.finding import Finding, fingerprint
 from leakguard.model.sample import HOST, Sample
 from leakguard.wording import holdings, size
@@ -24,10 +23,13 @@ class _Cause(NamedTuple):
 def explain(failure: Failure, run: Run, sample: Sample, leaks: Sequence[Finding]) -> Finding:
     """`leaks` are the findings and candidates so far. `sample` was taken after the error."""
     place, signal = ("device", "device_allocated") if failure.on_device else ("host", "host_heap")
-    notes, in_use = _notes(failure, run), _rise_in_use(run, place, signal)
-    grown = _growth(failure, run, in_use, leaks)
+    notes, in_use = _notes(failure, run), _rise(run, signal)
+    hoard, held = _hoard(failure, run, signal, sample) or (None, 0)
+    if hoard and all(leak.holder != hoard.name for leak in leaks):
+        return replace(_of_hoard(hoard, held, signal, failure), notes=notes)
+    grown = max(held, _growth(failure, run, in_use, leaks))
     cause = _splintered_heap(failure, run, sample, in_use)
-    if cause is None and grown >= max(run.policy.leaked_bytes, _shortfall(failure, run)):
+    if cause is None and (hoard or grown >= max(run.policy.leaked_bytes, _shortfall(failure, run))):
         note = f"{place} memory had grown steadily, by {size(grown)}"
         if leak := _likeliest(failure, leaks):
             title, notes = f"out of memory because of a leak: {leak.title}", (*leak.notes, note, *notes)
@@ -57,10 +59,24 @@ def _rise(run: Run, signal: str) -> float:
     return run.trends[signal].rise if signal in run.trends else 0
 
 
-def _rise_in_use(run: Run, place: str, signal: str) -> float:
-    policy, early = run.policy, run.history.get(f"early_{place}")
-    onset = early and find_trend(early, policy.floors[signal], policy, policy.establishing_snapshots)
-    return max(onset.rise if onset else 0, _rise(run, signal))
+def _hoard(failure: Failure, run: Run, signal: str, sample: Sample) -> tuple[Hoard, float] | None:
+    """A collection has grown, though no trend shows it, if it holds more than the whole process once did."""
+    if signal not in run.history or signal not in sample:
+        return None
+    least = max(min(run.history[signal].values), run.policy.hoard_share * sample[signal])
+    for hoard in failure.hoards:
+        on_devices = sum(n for place, n in hoard.sizes.items() if place != HOST and failure.device in (None, place))
+        held = on_devices if failure.on_device else hoard.sizes.get(HOST, 0)
+        if hoard.entries >= run.policy.hoard_entries and held > least:
+            return hoard, held
+    return None
+
+
+def _of_hoard(hoard: Hoard, held: float, signal: str, failure: Failure) -> Finding:
+    title = f"out of memory because a collection has grown to {size(held)}, in {hoard.entries:,} entries"
+    fix = "keep only what is needed of each entry, such as a running sum or the predictions, or write them to disk"
+    key = fingerprint("tensor-hoard", hoard.name)
+    return Finding("tensor-hoard", signal, title, key, holder=hoard.name, created_at=failure.site, fix=fix)
 
 
 def _growth(failure: Failure, run: Run, in_use: float, leaks: Sequence[Finding]) -> float:

@@ -139,6 +139,8 @@ class Policy:
     # Out of memory
     too_late_share: float = 0.75  # With less headroom than this of a checkpoint's size, keeping room for it is futile.
     leaked_bytes: float = 16 * MIB  # Less growth does not explain a death.
+    hoard_entries: int = 8  # A collection with fewer entries may be one step's own results.
+    hoard_share: float = 0.5  # A holder that grew and has this share of the memory in use explains a death.
     splinter_factor: float = 4  # A heap with this many times the failed request free is fragmented.
     splinter_growth_factor: float = 20  # Its free space must also dwarf the growth.
 

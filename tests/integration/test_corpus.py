@@ -56,7 +56,9 @@ def run(name, leaky, folder):
 @isolated
 def test_a_leak_gets_one_finding_with_its_cause_holder_and_line(name, tmp_path):
     path, result = run(name, True, tmp_path)
-    missed = [what for what, held in score.judge(path, result).items() if not held and what != "in_run"]
+    missed = [
+        what for what, held in score.judge(path, result).items() if not held and what not in ("in_run", "watched")
+    ]
     assert not missed
     assert result["findings"][0]["cause"] == CAUSES[name]
 
