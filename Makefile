@@ -5,7 +5,7 @@ SIMULATED_TORCH ?= 2.14.1
 SIMULATED_GPU ?= .venvs/simulated-gpu-$(SIMULATED_TORCH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup demo test test-gpu simulated-gpu test-simulated-gpu lint accuracy field cost
+.PHONY: setup demo test test-gpu simulated-gpu test-simulated-gpu lint accuracy field replays cost
 
 setup: $(VENV)/.ready
 
@@ -43,11 +43,18 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+CORPUS = $(addprefix benchmarks/corpus/,leaks healthy more_leaks more_healthy)
+FIELD = benchmarks/field/leaks benchmarks/field/healthy
+
 accuracy: setup
-	$(BIN)/python benchmarks/corpus/score.py $(addprefix benchmarks/corpus/,leaks healthy more_leaks more_healthy)
+	$(BIN)/python benchmarks/corpus/score.py $(CORPUS)
 
 field: setup
-	$(BIN)/python benchmarks/field/score.py benchmarks/field/leaks benchmarks/field/healthy
+	$(BIN)/python benchmarks/field/score.py $(FIELD)
+
+replays: setup
+	$(BIN)/python benchmarks/corpus/score.py --save-evidence tests/replay/corpus $(CORPUS)
+	$(BIN)/python benchmarks/field/score.py --save-evidence tests/replay/field $(FIELD)
 
 cost: setup
 	$(BIN)/python benchmarks/cost.py

@@ -1,6 +1,7 @@
 """Takes samples, keeps their history, and checks them against thresholds."""
 
 import contextlib
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -71,8 +72,10 @@ class Monitor:
         has_surged = self._take_pulse(step)
         if step >= self._warmup and not self._is_warm:
             self._is_warm, self._history = True, self._history if self.keeps_warm_up else defaultdict(History)
-        workers = latest.get("worker_identity")
+        workers, nodes = latest.get("worker_identity"), latest.get("autograd_nodes", math.inf)
         sample = self.sampler.read(step, to_draw)
+        if step < POLICY.smoke_test_steps and sample.get("autograd_nodes", 0) > nodes:
+            self.sampler.hasten()  # The run may end before samples at the usual gap make a trend.
         if sample.get("worker_identity", workers) != workers:  # New workers start afresh.
             for name in ("worker_memory", "worker_anon"):
                 self._history.pop(name, None)

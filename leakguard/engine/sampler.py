@@ -105,8 +105,8 @@ class Sampler:
         return sample
 
     def hasten(self, everything: bool = False) -> None:
-        """Make the next read cover the signals that show steep growth, or everything."""
-        for source in self._sources if everything else self._sources[:3]:
+        """Make the next read cover the signals that can show growth within a few steps, or everything."""
+        for source in self._sources if everything else self._sources[:4]:
             source.task.due = 0
 
     def read_aside(self, batch: int, to_draw: bool) -> Sample:

@@ -179,3 +179,28 @@ def test_a_cuda_error_is_explained_and_a_bounded_snapshot_dumped(split, cause, t
     assert str(snapshot) in str(guard.findings[0])
     assert (len(events), events[-1]["action"]) == (MOST_EVENTS, "oom")
     assert not torch._C._cuda_isHistoryEnabled()
+
+
+@isolated
+def test_a_validation_that_will_not_fit_leaves_a_checkpoint(tmp_path):
+    guard = leakguard.LeakGuard(stop_steps_before_oom=20, action="log")
+    with dies(), memory_cap(800):  # Breaking it off would give the user's callbacks wrong metrics.
+        trainer(guard, max_epochs=2, default_root_dir=tmp_path).fit(
+            Model(10, phase="validation"), loader(), loader(200)
+        )
+    assert [finding.holder for finding in guard.findings] == ["model.kept[]"]
+    assert torch.load(guard.checkpoint_path, weights_only=True)["global_step"] == 50
+
+
+@pytest.mark.parametrize(("entries", "mib", "blamed"), [(1000, 10, "outputs[]"), (3, 400, None)])
+@isolated
+def test_a_collection_that_fills_memory_between_two_steps_is_blamed_and_a_few_large_results_are_not(
+    entries, mib, blamed
+):
+    outputs = []
+    with dies(), memory_cap(1000), leakguard.watch(action="log") as guard:
+        for _ in range(30):
+            guard.step()
+        for _ in range(entries):
+            outputs.append(block(mib))
+    assert [(each.holder, each.cause == "step-too-large") for each in guard.findings] == [(blamed, not blamed)]

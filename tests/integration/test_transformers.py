@@ -34,6 +34,8 @@ def run_case(name, *arguments):
         "a_subclass_that_keeps_each_loss_gets_one_finding",
         "a_healthy_run_is_quiet_drawn_and_unchanged",
         "gathered_predictions_are_no_leak",
+        "logits_that_will_not_fit_get_their_own_fix",
+        "an_evaluation_that_will_not_fit_leaves_a_checkpoint",
         "a_leak_in_evaluation_alone_is_found",
         "stop_saves_a_checkpoint_that_resumes",
         "stop_overwrites_no_checkpoint_and_rotates_none_away",

@@ -17,6 +17,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import leakguard
 from leakguard.integrations.transformers import LeakGuardCallback
 from leakguard.report.record import read_records
+from runs import memory_cap
 
 ENGINE = torch.autograd._engine_run_backward
 torch.set_num_threads(1)
@@ -117,6 +118,28 @@ def gathered_predictions_are_no_leak(folder):
         ("evaluation", "finished")
     ] * 2
     assert_nothing_is_left(run)
+
+
+def with_large_logits(folder, guard):
+    """Each evaluation batch gathers 4 MiB of logits."""
+    run = trainer(folder, guard, metrics=lambda _: {}, max_steps=50, eval_strategy="steps", eval_steps=40)
+    run.model.resize_token_embeddings(2**16, mean_resizing=False)
+    run.eval_dataset = rows(600)
+    return run
+
+
+def logits_that_will_not_fit_get_their_own_fix(folder):
+    run = with_large_logits(folder, guard := LeakGuardCallback(action="log"))
+    with pytest.raises(RuntimeError, match="can't allocate memory"), memory_cap(500):
+        run.train()
+    assert ["preprocess_logits_for_metrics" in each.fix for each in guard.findings] == [True], guard.findings
+
+
+def an_evaluation_that_will_not_fit_leaves_a_checkpoint(folder):
+    run = with_large_logits(folder, guard := LeakGuardCallback(action="log", stop_steps_before_oom=30))
+    with pytest.raises(RuntimeError, match="can't allocate memory"), memory_cap(600):  # It cannot be broken off.
+        run.train()
+    assert len(guard.findings) == 1 and (folder / "checkpoint-40" / "model.safetensors").exists(), guard.findings
 
 
 def a_leak_in_evaluation_alone_is_found(folder):
