@@ -123,7 +123,9 @@ class GrowthTracker:
             if in_scope and key in self.origins and not self.origins[key].alive():
                 self._restart(key, gone)
         elif branch := census.branches.get(holder.path):
-            self._add(key, _Seen.of(branch, gone.step).point(holder.shape))
+            # A longer list is not an older one: if an early graph has gone from it, it is being filled afresh.
+            is_renewed = not holder.unreached and key in self.origins and not self.origins[key].alive()
+            (self._restart if is_renewed else self._add)(key, _Seen.of(branch, gone.step).point(holder.shape))
         elif in_scope and census.finished:
             self._add(key, gone)
 

@@ -51,8 +51,11 @@ class Inspector:
         complete = census.finished and not unreachable.heap_is_too_large()
         if wide := wide and complete:
             yield from census.pause(self.roots.collect)
-            for roots in unreachable.unreached(census.seen):
-                census.count(roots)
+        # These come after the user's variables, which give better names, and only once those have fallen short.
+        if wide or any(each.wide for each in found.snapshots):
+            census.count(root for root in self.roots.in_libraries() if root.path not in census.roots)
+        for roots in unreachable.unreached(census.seen) if wide else ():
+            census.count(roots)
         if "worker_memory" in signals and found.loaders is None:
             self._note(loaders=loaders.inspect([each() for each in census.loaders]))
         self.tracker.update(census, wide)

@@ -25,6 +25,10 @@ def adopt_package(module_name: object) -> None:
         is_user_file.cache_clear()
 
 
+def is_own_file(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
+
+
 @functools.lru_cache(maxsize=8192)
 def is_user_file(file: str) -> bool:
     if file == "<string>":  # This is generated code, unless the program itself came from `python -c`.

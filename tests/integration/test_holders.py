@@ -3,13 +3,16 @@
 A program is `set-up`, then `---`, then the end of a training step. `# here` marks the line to be named.
 """
 
+import collections
 import json
 import runpy
 import textwrap
 
 import pytest
+import torch
 from isolation import isolated
 
+import leakguard
 from leakguard.inspect.inspector import Inspector
 
 LOOP = """
@@ -122,6 +125,7 @@ HEALTHY = {
     "self_referring_garbage": "---\nnode = types.SimpleNamespace(x=x.clone()); node.me = node",
     "ordered_lru": "od = collections.OrderedDict()\n---\nod[step] = x\nwhile len(od) > 400:\n od.popitem(last=False)",
     "reservoir": "pool = []\n---\nif len(pool) < 1000:\n pool.append(x)\nelse:\n pool[step % 1000] = x",
+    "longer_rollouts": "---\nmoves = [model(x[:1]).sum() for _ in range(4 + step // 4)]\nsum(moves).backward()",
     "longer_inputs": "---\nextra = model(torch.randn(8 * step + 1, 32)).sum()",
 }
 
@@ -147,6 +151,40 @@ def test_the_holder_and_the_line_are_named(name, tmp_path):
 @isolated
 def test_healthy_growth_is_quiet(name, tmp_path):
     assert run(HEALTHY[name], tmp_path) == []
+
+
+LIBRARY = """
+def learn(guard, callback):
+    for _ in range(250):
+        callback.on_step()
+        guard.step()
+"""
+
+
+class Recorder:
+    def __init__(self):
+        self.frames = []
+
+    def on_step(self):
+        self.frames.append(torch.ones(2**15))
+
+
+class ClipRecorder:
+    def __init__(self):
+        self.clip = collections.deque(maxlen=400)
+
+    def on_step(self):
+        self.clip.append(torch.ones(2**15))
+
+
+@pytest.mark.parametrize(("kind", "holders"), [(Recorder, ["callback.frames[]"]), (ClipRecorder, [])])
+@isolated
+def test_what_only_a_librarys_frame_holds_is_judged_as_any_variable_is(kind, holders, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (library := tmp_path / "site-packages" / "agent.py").write_text(LIBRARY)
+    with leakguard.watch(action="log") as guard:
+        runpy.run_path(str(library))["learn"](guard, kind())
+    assert [finding.holder for finding in guard.findings] == holders
 
 
 WINDOWS = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from leakguard.inspect.usercode import is_user_file
+from leakguard.inspect.usercode import is_own_file, is_user_file
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -22,6 +22,12 @@ def user_frames() -> list[FrameType]:
     del others[threading.get_ident()]  # That is this very frame, which would make a cycle.
     tops = [sys._getframe(1), *others.values()]
     return [frame for top in tops for frame in stack(top) if is_user_file(frame.f_code.co_filename)]
+
+
+def library_frames() -> list[FrameType]:
+    """The frames of libraries that this thread is in, from the outermost inwards."""
+    frames = reversed(list(stack(sys._getframe(1))))
+    return [each for each in frames if not (is_user_file(file := each.f_code.co_filename) or is_own_file(file))]
 
 
 def scope_name(code: CodeType) -> str:

@@ -4,11 +4,11 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from leakguard.inspect.heap import edges
-from leakguard.inspect.heap.frames import scope_name, user_frames, variables
+from leakguard.inspect.heap.frames import library_frames, scope_name, user_frames, variables
 from leakguard.inspect.heap.layout import Layouts
 from leakguard.inspect.usercode import is_user_module, module_globals
 from leakguard.model.path import Path
@@ -35,23 +35,22 @@ class Roots:
 
     def collect(self) -> list[Root]:
         """The roots come in order of preference: of two equally short names for an object, the first is used."""
-        found: dict[Path, Root] = {}
-        for root in self._all():
-            if (first := found.setdefault(root.path, root)) is not root:
-                first.objects += root.objects
-        return list(found.values())
+        return _merged(self._all())
+
+    def in_libraries(self) -> list[Root]:
+        """The variables of libraries' running frames, such as the callback that was passed to a `learn()`."""
+        return _merged(_locals(library_frames()))
 
     def find(self, path: Path) -> Root | None:
         wanted = path.upto(0)
-        return next((root for root in self._all() if root.path == wanted), None)
+        roots = itertools.chain(self._all(), _locals(library_frames()))
+        return next((root for root in roots if root.path == wanted), None)
 
     def _all(self) -> Iterator[Root]:
         for name, value in self.named().items():
             yield Root(Path(name), [value])
         frames = user_frames()
-        for frame in frames:
-            for name, value in variables(frame).items():
-                yield Root(Path(name, scope_name(frame.f_code)), [value], code=frame.f_code)
+        yield from _locals(frames)
         # Listing the user's modules takes milliseconds, which finding one of a running frame's globals is spared.
         seen: set[int] = set()
         for namespace in itertools.chain((frame.f_globals for frame in frames), _user_modules()):
@@ -61,6 +60,20 @@ class Roots:
         for path in self.adopted:
             start = module_globals(sys.modules.get(path.root)).get(path.labels[0][1:])
             yield Root(Path(str(path)), follow([start], path.labels[1:])[-1])
+
+
+def _merged(roots: Iterator[Root]) -> list[Root]:
+    found: dict[Path, Root] = {}
+    for root in roots:
+        if (first := found.setdefault(root.path, root)) is not root:
+            first.objects += root.objects
+    return list(found.values())
+
+
+def _locals(frames: list[FrameType]) -> Iterator[Root]:
+    for frame in frames:
+        for name, value in variables(frame).items():
+            yield Root(Path(name, scope_name(frame.f_code)), [value], code=frame.f_code)
 
 
 def _user_modules() -> Iterator[dict[str, Any]]:
