@@ -98,7 +98,8 @@ def _snapshots_for(found: Verdict, holder: Holder, growth: timing.Growth, run: R
     if found.decision is Decision.HEALTHY and found.rule != "run_has_ended":
         bound = bound_of(holder, run.policy)
         excused_up_to = beyond(bound, run.policy) if bound else usual_peak(holder, run.policy)
-        if excused_up_to and (step := int(step_at(holder, excused_up_to))) <= run.step:
+        is_due = excused_up_to and (step := int(step_at(holder, excused_up_to))) <= run.step
+        if is_due and run.is_still_rising(growth.signal, growth.since):
             yield Need(work, max(step, needs.backed_off(run, run.searches.snapshots[0].step, seen)), 0)
     elif run.closing:
         yield Need(work, seen + 1, math.inf if found.reports else harm_of(holder, run))

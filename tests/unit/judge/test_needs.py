@@ -54,6 +54,12 @@ def test_a_bounded_cache_or_a_reported_leak_is_counted_only_from_spare_time():
     ] * 2
 
 
+@pytest.mark.parametrize(("level_from", "needed"), [(300, set()), (10**6, {Work.SNAPSHOT})])
+def test_a_cache_that_should_be_full_is_counted_again_only_if_memory_goes_on_rising(level_from, needed):
+    cache = holder((40, 150, 260), capacity=300)
+    assert due(evidence(cache, step=500, heap=lambda step: RATE * min(step, level_from))) == needed
+
+
 def test_a_second_leak_beside_known_growth_is_looked_for_at_once():
     found = evidence(holder(capacity=10**6), step=2000, heap=lambda step: RATE * (step + 5 * max(0, step - 1800)))
     assert max(need.harm for need in judge(found).needs if need.step <= 2000) > 10 * MIB
