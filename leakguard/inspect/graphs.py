@@ -59,6 +59,8 @@ def behind(
         if walk.cut_short:  # Only a graph the size of a whole step's gets there.
             unseen = max(0, clock.nodes_per_step() / period - link.nodes)
             link = Layer(link.nodes + unseen, link.size | {HOST: link.size[HOST] + sizes.NODE_BYTES * unseen}, link.ctx)
+    else:  # A loop may finish its output after the optimiser's step, so one graph can lie across a step's end.
+        layers[0] += [visit for visit in layers[1] if clock.step_of(visit.number) == clock.step_of(head.number) - 1]
     found = Graph(
         head=head.number,
         written_in_place=head.node.name().rpartition("::")[2].startswith(_WRITES_IN_PLACE),

@@ -153,6 +153,13 @@ def test_healthy_growth_is_quiet(name, tmp_path):
     assert run(HEALTHY[name], tmp_path) == []
 
 
+@isolated
+def test_a_graph_that_lies_across_a_steps_end_is_counted_whole(tmp_path):
+    (late,) = run("kept, last = [], 0\n---\nkept.append(last * 2); last = loss", tmp_path)
+    (prompt,) = run("also_kept = []\n---\nalso_kept.append(loss * 2)", tmp_path)
+    assert late["nodes_per_step"] == prompt["nodes_per_step"] > 5
+
+
 LIBRARY = """
 def learn(guard, callback):
     for _ in range(250):
