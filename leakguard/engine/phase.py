@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 
+from leakguard import alerts
 from leakguard.config import Config
 from leakguard.engine.announce import Announcer
 from leakguard.engine.investigation import Investigation
@@ -16,7 +17,14 @@ from leakguard.engine.watchlist import Watchlist
 from leakguard.fuse import Fuse
 from leakguard.judge.run import Run
 from leakguard.judge.verdicts import Judgement
+from leakguard.probes import graph
 from leakguard.probes.clock import Clock
+
+_LEAST_TOUCHES = 16  # Fewer do not reach across one step's graph.
+_BLIND = (
+    "LeakGuard: graphs that have leaked are still alive, and no more of them can be inspected safely. "
+    "Until they are freed, another graph leak may go unnamed."
+)
 
 
 class Phase:
@@ -24,6 +32,7 @@ class Phase:
         self.clock, self.scheduler, self.diagnosis = clock, Scheduler(clock, info.budget), Fuse("diagnosis")
         self.monitor = Monitor(config, self.scheduler)
         self.investigation = Investigation(info.named, self.monitor, self.scheduler, info.policy, config.warmup_steps)
+        self._sees_graphs = True
         roots = self.investigation.inspector.roots
         self.responder = Responder(config, info, announcer, watchlist, self.scheduler, self.monitor.readers, roots)
 
@@ -42,6 +51,9 @@ class Phase:
         started, settled, urgent = time.perf_counter(), self.responder.settled, self.responder.is_urgent
         in_any_case = urgent or self.clock.step >= self.responder.look.due
         self._respond(self.diagnosis(self.investigation.advance, settled, urgent, in_any_case))
+        if self._sees_graphs and graph.touches_left() < _LEAST_TOUCHES:
+            self._sees_graphs = False
+            alerts.tell(_BLIND)
         self.clock.discount(time.perf_counter() - started)
 
     def conclude(self, most_seconds: float = math.inf) -> None:

@@ -54,7 +54,7 @@ class Inspector:
         # These come after the user's variables, which give better names, and only once those have fallen short.
         if wide or any(each.wide for each in found.snapshots):
             census.count(root for root in self.roots.in_libraries() if root.path not in census.roots)
-        for roots in unreachable.unreached(census.seen) if wide else ():
+        for roots in unreachable.unreached(census.seen, self.roots.adopt_generator) if wide else ():
             census.count(roots)
         if "worker_memory" in signals and found.loaders is None:
             self._note(loaders=loaders.inspect([each() for each in census.loaders]))

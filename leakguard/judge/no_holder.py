@@ -199,6 +199,8 @@ def _notes(run: Run, signal: str, is_complete: bool) -> Iterator[str]:
         yield f"the last node of each that survives is {run.searches.surviving_node}"
     if not is_complete:
         yield "the search did not finish within its time budget"
+    elif signal == "host_heap":
+        yield "if input shapes vary, it may be oneDNN's or cuDNN's bounded cache of kernels: pad to a few shapes"
     place, latest = "device" if "device" in signal else "host", run.evidence.latest
     parts = {part: latest.get(f"{place}_{part}") for part in ("forward", "backward", "rest")}
     if run.searches.sites.get(signal) is None and any(parts.values()):

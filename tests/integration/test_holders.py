@@ -160,6 +160,22 @@ def test_a_graph_that_lies_across_a_steps_end_is_counted_whole(tmp_path):
     assert late["nodes_per_step"] == prompt["nodes_per_step"] > 5
 
 
+@isolated
+def test_a_generator_that_only_its_loop_holds_is_a_root():
+    def batches():
+        served = []
+        while True:
+            served.append(torch.ones(2**15))
+            yield served[-1]
+
+    with leakguard.watch(action="log") as guard:
+        for _ in zip(range(300), batches(), strict=False):
+            guard.step()
+    (finding,) = guard.findings
+    assert (finding.holder, finding.scope) == ("served[]", "batches()")
+    assert finding.stored_at.text == "served.append(torch.ones(2**15))"
+
+
 LIBRARY = """
 def learn(guard, callback):
     for _ in range(250):

@@ -14,6 +14,7 @@ from isolation import _CONTEXT, TIMEOUT, isolated
 
 import leakguard
 from leakguard.model.sample import MIB
+from leakguard.probes import graph
 from leakguard.report.record import read_records
 from runs import Model, block, guarded, loader, skip_libraries, trainer
 
@@ -159,3 +160,15 @@ def test_a_peak_within_a_step_is_recorded(tmp_path):
     guarded(lambda: block(400 * (next(turns) == 30)).sum(), 60, log_dir=tmp_path)
     (record,), _ = read_records(tmp_path)
     assert max(record.curve("host_peak")[1]) > before + 380 * MIB > max(record.curve("host_rss")[1])
+
+
+@isolated
+def test_the_guard_says_when_it_can_inspect_no_more_graphs():
+    chain, messages = torch.ones(1, requires_grad=True), log()
+    guarded(lambda: None, 40)
+    assert messages == []
+    for _ in range(graph.POOL):
+        chain = chain + 1
+    graph.Walk([chain], graph.POOL)
+    guarded(lambda: None, 40)
+    assert ["another graph leak may go unnamed" in text for text in messages] == [True]

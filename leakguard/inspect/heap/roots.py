@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -32,6 +33,11 @@ class Roots:
     named: Named = dict
     adopted: list[Path] = field(default_factory=list)
     """These containers inside libraries were seen to grow. The root of each is a module's name."""
+    _generators: dict[CodeType, weakref.ref[Any]] = field(default_factory=dict)
+
+    def adopt_generator(self, generator: Any) -> None:
+        """Its variables are roots from now on, while it is suspended. One stands for all of its function."""
+        self._generators[generator.gi_code] = weakref.ref(generator)
 
     def collect(self) -> list[Root]:
         """The roots come in order of preference: of two equally short names for an object, the first is used."""
@@ -57,6 +63,8 @@ class Roots:
             if id(namespace) not in seen:
                 seen.add(id(namespace))
                 yield from _globals(namespace)
+        generators = filter(None, (each() for each in self._generators.values()))
+        yield from _locals([each.gi_frame for each in generators if each.gi_frame and not each.gi_running])
         for path in self.adopted:
             start = module_globals(sys.modules.get(path.root)).get(path.labels[0][1:])
             yield Root(Path(str(path)), follow([start], path.labels[1:])[-1])

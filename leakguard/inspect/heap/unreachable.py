@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container
 from types import FunctionType
 from typing import Any
 
@@ -33,8 +33,11 @@ def by_type(objects: list[Any]) -> list[tuple[Kind, type, list[Any]]]:
     return [(*kind_of(type(things[0])), things) for things in groups.values()]
 
 
-def unreached(reached: Container[int]) -> tuple[list[Root], ...]:
-    """Contexts, the user's objects and tensors, by type. Each is the better name for what it holds of the next."""
+def unreached(reached: Container[int], adopt: Callable[[Any], None]) -> tuple[list[Root], ...]:
+    """Contexts, the user's objects and tensors, by type. Each is the better name for what it holds of the next.
+
+    `adopt` gets the user's generators, which a `for` loop holds with no name.
+    """
     contexts: dict[str, list[Any]] = collections.defaultdict(list)
     objects: dict[str, list[Any]] = collections.defaultdict(list)
     tensors: dict[str, list[Any]] = {WITH_GRAD_GRAPH: [], WITH_GRAPH: [], PLAIN: []}
@@ -46,6 +49,9 @@ def unreached(reached: Container[int]) -> tuple[list[Root], ...]:
         elif cls is FunctionType:
             for function in (f for f in things if f.__closure__ and is_user_file(f.__code__.co_filename)):
                 objects[function.__name__] += [function] * (id(function) not in reached)
+        elif kind is Kind.GENERATOR:
+            for generator in (each for each in new if is_user_file(each.gi_code.co_filename)):
+                adopt(generator)
         elif torch_private.is_python_function(cls):
             contexts[torch_private.function_class(cls).__name__ + CTX] += new
         elif kind is Kind.EXCEPTION or (kind not in (Kind.CLASS, Kind.OWN) and is_user_class(cls)):
