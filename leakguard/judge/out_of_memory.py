@@ -1,5 +1,6 @@
 """Why a run ran out of memory: a leak, fragmentation, or a step that was simply too large."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -24,12 +25,14 @@ def explain(failure: Failure, run: Run, sample: Sample, leaks: Sequence[Finding]
     """`leaks` are the findings and candidates so far. `sample` was taken after the error."""
     place, signal = ("device", "device_allocated") if failure.on_device else ("host", "host_heap")
     notes, in_use = _notes(failure, run), _rise(run, signal)
-    hoard, held = _hoard(failure, run, signal, sample) or (None, 0)
-    if hoard and all(leak.holder != hoard.name for leak in leaks):
-        return replace(_of_hoard(hoard, held, signal, failure), notes=notes)
-    grown = max(held, _growth(failure, run, in_use, leaks))
+    # The samples may end long before the death, but the holders were counted at it.
+    leaked = sum(_held(each, failure) for each in failure.hoards if any(leak.holder == each.name for leak in leaks))
+    most = run.policy.hoard_share * sample.get(signal, math.inf)
+    if leaked <= most and (hoard := _grown_hoard(failure, run, signal, most)):
+        return replace(_of_hoard(hoard, signal, failure), notes=notes)
+    grown = max(leaked, _growth(failure, run, in_use, leaks))
     cause = _splintered_heap(failure, run, sample, in_use)
-    if cause is None and (hoard or grown >= max(run.policy.leaked_bytes, _shortfall(failure, run))):
+    if cause is None and (leaked > most or grown >= max(run.policy.leaked_bytes, _shortfall(failure, run))):
         note = f"{place} memory had grown steadily, by {size(grown)}"
         if leak := _likeliest(failure, leaks):
             title, notes = f"out of memory because of a leak: {leak.title}", (*leak.notes, note, *notes)
@@ -59,21 +62,23 @@ def _rise(run: Run, signal: str) -> float:
     return run.trends[signal].rise if signal in run.trends else 0
 
 
-def _hoard(failure: Failure, run: Run, signal: str, sample: Sample) -> tuple[Hoard, float] | None:
+def _held(hoard: Hoard, failure: Failure) -> float:
+    """Its bytes in the memory that ran out."""
+    if not failure.on_device:
+        return hoard.sizes.get(HOST, 0)
+    return sum(amount for place, amount in hoard.sizes.items() if place != HOST and failure.device in (None, place))
+
+
+def _grown_hoard(failure: Failure, run: Run, signal: str, least: float) -> Hoard | None:
     """A collection has grown, though no trend shows it, if it holds more than the whole process once did."""
-    if signal not in run.history or signal not in sample:
-        return None
-    least = max(min(run.history[signal].values), run.policy.hoard_share * sample[signal])
-    for hoard in failure.hoards:
-        on_devices = sum(n for place, n in hoard.sizes.items() if place != HOST and failure.device in (None, place))
-        held = on_devices if failure.on_device else hoard.sizes.get(HOST, 0)
-        if hoard.entries >= run.policy.hoard_entries and held > least:
-            return hoard, held
-    return None
+    least = max(least, min(run.history[signal].values) if signal in run.history else math.inf)
+    large = (each for each in failure.hoards if _held(each, failure) > least)
+    return next((each for each in large if each.entries >= run.policy.hoard_entries), None)
 
 
-def _of_hoard(hoard: Hoard, held: float, signal: str, failure: Failure) -> Finding:
-    title = f"out of memory because a collection has grown to {size(held)}, in {hoard.entries:,} entries"
+def _of_hoard(hoard: Hoard, signal: str, failure: Failure) -> Finding:
+    held = size(_held(hoard, failure))
+    title = f"out of memory because a collection has grown to {held}, in {hoard.entries:,} entries"
     fix = "keep only what is needed of each entry, such as a running sum or the predictions, or write them to disk"
     key = fingerprint("tensor-hoard", hoard.name)
     return Finding("tensor-hoard", signal, title, key, holder=hoard.name, created_at=failure.site, fix=fix)

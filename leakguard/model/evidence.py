@@ -73,7 +73,7 @@ class Loaders(NamedTuple):
 
 
 class Hoard(NamedTuple):
-    """A collection as it was found after an error. Its sizes are bytes by place."""
+    """One of the largest holders, as it was found after an error. Its sizes are bytes by place."""
 
     name: str
     sizes: dict[str, float]
@@ -92,7 +92,7 @@ class Failure(NamedTuple):
     free_bytes: float | None = None  # The allocator could have had this much more from the driver.
     cached_bytes: float | None = None  # This was reserved but free, after all that could be released was.
     library: str | None = None  # It allocates outside torch's allocator.
-    hoards: tuple[Hoard, ...] = ()  # These are among the largest holders.
+    hoards: tuple[Hoard, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from built import evidence, series_of
 from leakguard.inspect.failure import read_message
 from leakguard.judge.out_of_memory import explain
 from leakguard.judge.run import Run
+from leakguard.model.evidence import Hoard
 from leakguard.model.finding import Finding
 from leakguard.model.sample import GIB, MIB, Ceiling, Room
 
@@ -22,11 +23,11 @@ def message(free="1.00 GiB", cached="2.00 MiB", allowed=""):
     )
 
 
-def explained(text, leaks=(), **mib_per_step):
+def explained(text, leaks=(), hoards=(), **mib_per_step):
     history = {name: series_of(lambda step, mib=mib: mib * MIB * step) for name, mib in mib_per_step.items()}
     room = Room(devices=[Ceiling(name, 80 * GIB, 79 * GIB) for name in ("cuda:0", "cuda:1")])
     run = Run(replace(evidence(step=416, heap=lambda step: 0, history=history), room=room))
-    return explain(read_message(text), run, AFTERWARDS, leaks)
+    return explain(read_message(text)._replace(hoards=hoards), run, AFTERWARDS, leaks)
 
 
 def leak_on(place, rate=MIB):
@@ -42,6 +43,17 @@ def test_only_the_cache_that_the_error_gives_can_be_fragmentation(cached, cause)
 @pytest.mark.parametrize("signal", ["device_allocated", "device_outside"])
 def test_growth_explains_a_death_if_the_allocation_would_have_fitted_without_it(signal, mib, cause):
     assert explained(message(), **{signal: mib}).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("gib", "entries", "is_known", "blamed"),
+    [(4, 1, True, True), (2, 1, True, False), (6, 1, False, False), (6, 500, False, True), (4, 500, False, False)],
+)
+def test_a_holder_counted_at_the_death_is_blamed_though_no_trend_shows_it(gib, entries, is_known, blamed):
+    """The request is 3 GiB short, and 10 GiB are in use."""
+    hoards, leaks = [Hoard("cuda:1", {"cuda:1": gib * GIB}, entries)], [leak_on("cuda:1")] * is_known
+    found = explained(message(), leaks, hoards, device_allocated=0)
+    assert (found.holder, found.cause) == (("cuda:1", "tensor-hoard") if blamed else (None, "step-too-large"))
 
 
 def test_free_memory_beyond_the_runs_own_fraction_is_no_room():
