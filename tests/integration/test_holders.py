@@ -169,8 +169,11 @@ def test_a_generator_that_only_its_loop_holds_is_a_root():
             yield served[-1]
 
     with leakguard.watch(action="log") as guard:
-        for _ in zip(range(300), batches(), strict=False):
+        for step, _ in enumerate(batches()):
             guard.step()
+            if step == 300:
+                guard.close()  # Leaving the loop would free the generator first.
+                break
     (finding,) = guard.findings
     assert (finding.holder, finding.scope) == ("served[]", "batches()")
     assert finding.stored_at.text == "served.append(torch.ones(2**15))"
@@ -181,6 +184,7 @@ def learn(guard, callback):
     for _ in range(250):
         callback.on_step()
         guard.step()
+    guard.close()
 """
 
 

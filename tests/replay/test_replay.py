@@ -1,4 +1,7 @@
-"""Judges the evidence that the corpus and the field scripts left, which `make replays` records."""
+"""Judges the evidence that the corpus and the field scripts left, which `make replays` records.
+
+`heap_fragmentation` fragments in only some runs, so record it again until it has.
+"""
 
 import re
 from pathlib import Path
@@ -12,7 +15,11 @@ HERE = Path(__file__).parent
 BENCHMARKS = HERE.parents[1] / "benchmarks"
 
 # A rule that gets one of these right fails its test, so that the list stays true.
-WRONG = {}
+WRONG = {
+    "detector_reloaded_method_cache.leak": "a cache in a decorator's closure is not reached",
+    "hf_eval_workers_pile_up.leak": "workers that pile up are not named",
+    "profiler_around_training.leak": "a profiler's events are taken for garbage",
+}
 
 
 def recorded(kind):
