@@ -8,6 +8,8 @@ from leakguard.judge.run import Run
 from leakguard.model.holder import HANDLES, STORED, TENSORS, Holder, Shape
 from leakguard.model.sample import BYTES_PER_BLOCK, HOST
 
+_UNIT_BYTES = {"host_heap": 1, "device_allocated": 1, "host_anon": 1, "python_blocks": BYTES_PER_BLOCK}
+
 
 class Unexplained:
     """Each figure is what remains after a generous allowance for the holders, so that it is safe to report."""
@@ -77,4 +79,14 @@ class Unexplained:
         lately = rate("host_heap") + rate("device_allocated") + BYTES_PER_BLOCK * rate("python_blocks")
         lately = max(lately, rate("host_anon") if self.mapped >= run.policy.resident_rate else 0)
         goes_on = lately - max(0, held) > run.policy.unheld_share * (self.host + self.device + max(0, self.mapped))
-        return goes_on and self.harm > run.policy.wide_search_bytes
+        least = run.policy.wide_search_bytes if self._is_steady else run.policy.steep_bytes
+        return goes_on and self.harm > least
+
+    @property
+    def _is_steady(self) -> bool:
+        """This goes by the fastest signal. Growth that slows or pauses would not be reported, whoever held it."""
+        trends = self.run.trends
+        rates = {name: self.run.trend_rate(name) * unit for name, unit in _UNIT_BYTES.items()}
+        name = max(rates, key=rates.__getitem__)
+        is_even = name in trends and trends[name].evenness >= self.run.policy.steady_evenness
+        return is_even and self.run.is_still_rising(name, trends[name].since)

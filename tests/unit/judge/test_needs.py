@@ -60,6 +60,13 @@ def test_a_cache_that_should_be_full_is_counted_again_only_if_memory_goes_on_ris
     assert due(evidence(cache, step=500, heap=lambda step: RATE * min(step, level_from))) == needed
 
 
+@pytest.mark.parametrize(("power", "mib", "goes_wide"), [(1, 4, True), (0.6, 4, False), (0.6, 64, True)])
+def test_the_whole_heap_is_searched_for_growth_that_is_steady_or_large(power, mib, goes_wide):
+    snapshots = tuple(Snapshot(at, signals=("host_heap",)) for at in (40, 100))
+    found = evidence(step=200, heap=lambda at: mib * MIB * (at / 200) ** power, searches={"snapshots": snapshots})
+    assert (Work.WIDE_SNAPSHOT in due(found)) == goes_wide
+
+
 def test_a_second_leak_beside_known_growth_is_looked_for_at_once():
     found = evidence(holder(capacity=10**6), step=2000, heap=lambda step: RATE * (step + 5 * max(0, step - 1800)))
     assert max(need.harm for need in judge(found).needs if need.step <= 2000) > 10 * MIB
