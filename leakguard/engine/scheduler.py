@@ -26,7 +26,7 @@ class Budget:
     mitigation_share: float = 0.008  # A finding's quick passes get this, and so do its thorough ones.
     search_share: float = 0.008
     opening_seconds: float = 0.6  # This pays for the first few snapshots of a usual program.
-    spare_seconds: float = 0.3  # A search with nothing at stake gets only this much of that.
+    spare_seconds: float = 0.15  # A search with nothing at stake gets only this much of that.
     least_harm_bytes: float = MIB  # Less harm than this buys no overdraft.
     harm_bytes_per_second: float = MIB / 2
     most_overdraft_seconds: float = 8  # The longest search takes this on a slow machine.
