@@ -68,13 +68,13 @@ def test_searches_and_mitigations_beside_busy_threads_and_random_signals(seed):
     weight, kept = torch.ones(2**14, requires_grad=True), []
     try:
         with leak_warnings() as shown, leakguard.watch(action="mitigate") as guard:
-            for _ in range(400):
+            while len(kept) < (400 if counts["sent"] else 10_000):
                 sum(Waves.apply(weight * 2)).sum().backward()
                 kept.append(weight.exp().sum())
                 kept[-1].backward()
                 try:
                     # Only a step in which the guard works lasts long enough for the timer.
-                    signal.setitimer(signal.ITIMER_VIRTUAL, chance.uniform(0.001, 0.02) * (chance.random() < 0.4))
+                    signal.setitimer(signal.ITIMER_VIRTUAL, chance.uniform(0.001, 0.01) * (chance.random() < 0.4))
                     guard.step()
                     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 except Preempted:

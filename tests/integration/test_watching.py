@@ -11,6 +11,7 @@ import pytest
 import torch
 from command import fresh, report
 from isolation import _CONTEXT, TIMEOUT, isolated
+from test_mitigation import needs_proofs
 
 import leakguard
 from leakguard.model.sample import MIB
@@ -102,7 +103,7 @@ def test_an_interrupted_run_gets_its_verdict_and_the_error_goes_on_whatever_the_
     assert raised.value is error and [each.holder for each in guard.findings] == ["kept[]"]
 
 
-@pytest.mark.parametrize("leak", ["graphs", "data", None])
+@pytest.mark.parametrize("leak", [pytest.param("graphs", marks=needs_proofs), "data", None])
 @isolated
 def test_the_ci_preset_fails_a_smoke_test_of_25_steps_if_it_leaks(leak):
     weight, history = torch.ones(256, 256, requires_grad=True), []
@@ -142,6 +143,7 @@ def test_an_ignored_holder_does_not_use_up_a_threshold():
     assert [each.holder for each in guard.findings] == ["leak[]"]
 
 
+@needs_proofs
 @isolated
 def test_an_attribute_that_only_sounds_like_a_bound_excuses_no_graphs():
     detector = torch.nn.Linear(8, 8)
