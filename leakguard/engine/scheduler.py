@@ -26,7 +26,6 @@ class Budget:
     mitigation_share: float = 0.008  # A finding's quick passes get this, and so do its thorough ones.
     search_share: float = 0.008
     opening_seconds: float = 0.6  # This pays for the first few snapshots of a usual program.
-    spare_seconds: float = 0.15  # A search with nothing at stake gets only this much of that.
     least_harm_bytes: float = MIB  # Less harm than this buys no overdraft.
     harm_bytes_per_second: float = MIB / 2
     most_overdraft_seconds: float = 8  # The longest search takes this on a slow machine.
@@ -69,8 +68,7 @@ class Scheduler:
     def can_pay(self, seconds: float, harm: float = 0) -> bool:
         budget = self.budget
         overdraft = min(budget.most_overdraft_seconds, harm / budget.harm_bytes_per_second)
-        opening = budget.opening_seconds if harm else budget.spare_seconds
-        earned = opening + budget.search_share * (self.clock.now - self._began)
+        earned = budget.opening_seconds + budget.search_share * (self.clock.now - self._began)
         return self._spent + seconds <= earned + (overdraft if harm >= budget.least_harm_bytes else 0)
 
     def charge(self, seconds: float) -> None:
