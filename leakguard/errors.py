@@ -43,7 +43,10 @@ def raise_if_users(error: BaseException) -> None:
     """Raise again what is not the guard's failure: a signal handler's exception, or a warning made an error."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, LeakWarning) or any(_handles_signal(*pair) for pair in itertools.pairwise(frames)):
-        raise error
+        try:
+            raise error
+        finally:
+            del error, frames  # This frame joins the traceback, and would keep the user's frames alive in a cycle.
 
 
 def _handles_signal(caller: FrameType, frame: FrameType) -> bool:

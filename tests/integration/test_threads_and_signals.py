@@ -87,8 +87,22 @@ def test_searches_and_mitigations_beside_busy_threads_and_random_signals(seed):
         [thread.join() for thread in threads]
     assert errors == []
     assert counts["caught"] == counts["sent"] > 0
-    assert guard.findings and not [text for text in shown if "Preempted" in text]
+    assert guard.findings and not [text for text in shown if "is off for this run (Preempted" in text]
     assert gc.isenabled() and sys.gettrace() is None
+
+
+@isolated
+def test_a_handlers_exception_is_left_in_no_cycle():
+    def preempt(number, frame):
+        raise Preempted
+
+    signal.signal(signal.SIGUSR1, preempt)
+    gc.disable()
+    try:
+        Fuse("a part")(signal.raise_signal, signal.SIGUSR1)
+    except Preempted as error:
+        caught = weakref.ref(error)
+    assert caught() is None
 
 
 @isolated
